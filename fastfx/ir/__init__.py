@@ -1,0 +1,1 @@
+"""Graphs, nodes and code generation. Nothing here imports a framework."""

@@ -1,0 +1,27 @@
+"""Compile every Cython module under fastfx/. The rest of the packaging is in pyproject.toml."""
+
+import os
+import sys
+
+from Cython.Build import cythonize
+from setuptools import Extension, setup
+
+DIRECTIVES = {
+    "language_level": 3,
+    "annotation_typing": False,
+    "auto_pickle": False,
+    "cdivision": True,
+}
+FLAGS = [] if sys.platform == "win32" else ["-O2", "-g0"]
+JOBS = os.cpu_count() or 1
+
+if __name__ == "__main__":
+    setup(
+        ext_modules=cythonize(
+            [Extension("*", ["fastfx/**/*.pyx"], extra_compile_args=FLAGS)],
+            build_dir="build/cython",
+            compiler_directives=DIRECTIVES,
+            nthreads=JOBS,
+        ),
+        options={"build_ext": {"parallel": JOBS}},
+    )
