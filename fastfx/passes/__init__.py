@@ -1,0 +1,1 @@
+"""Passes over fastfx and torch.fx graphs."""
