@@ -1,0 +1,1 @@
+"""PyTorch support. Importing this package does not import torch."""
