@@ -5,7 +5,21 @@ or runtimes are known to differ, the node is better left to the runtime. Nothing
 ``onnx`` or writes to an input.
 """
 
-from fastfx.onnx.kernels import arithmetic  # noqa: F401  (importing a family registers it)
+from fastfx.onnx.kernels import (  # noqa: F401  (importing a family registers its kernels)
+    activations,
+    arithmetic,
+    casts,
+    creation,
+    indexing,
+    logic,
+    matrix,
+    movement,
+    normalization,
+    ordering,
+    reductions,
+    shapes,
+    transcendental,
+)
 from fastfx.onnx.kernels.registry import NEWEST_OPSET, OLDEST_OPSET, Declined, Kernel, find
 
 __all__ = ["NEWEST_OPSET", "OLDEST_OPSET", "Declined", "Kernel", "find"]

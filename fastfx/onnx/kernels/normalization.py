@@ -1,0 +1,102 @@
+"""Softmax and the normalizations that models apply to learned tables and queries."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+
+from fastfx.onnx.kernels.operands import FLOAT, axis_index, expect
+from fastfx.onnx.kernels.ordering import hardmax
+from fastfx.onnx.kernels.precision import rounded
+from fastfx.onnx.kernels.reductions import l1_norm, l2_norm, mean, sum_of_squares
+from fastfx.onnx.kernels.registry import Array, Declined, kernel
+from fastfx.onnx.kernels.shapes import flatten
+
+_EPSILON = float(np.float32(1e-5))
+
+
+def _peak_and_total(x: Array, axis: int) -> tuple[Array, Array]:
+    """Return the maximum along ``axis``, and the sum of ``exp(x - maximum)``."""
+    peak = x.max(axis, keepdims=True)
+    if not np.isfinite(peak).all():
+        raise Declined("runtimes differ on a row with no finite maximum")
+    shifted = np.subtract(x, peak, dtype=np.float64)
+    return peak, np.exp(shifted, out=shifted).sum(axis, keepdims=True)
+
+
+def _softmax(x: Array, axis: int) -> Array:
+    return rounded(lambda v, peak, total: np.exp(v - peak) / total, x, *_peak_and_total(x, axis))
+
+
+def _log_softmax(x: Array, axis: int) -> Array:
+    return rounded(lambda v, peak, total: v - peak - np.log(total), x, *_peak_and_total(x, axis))
+
+
+def _register_softmax(op_type: str, function: Callable[[Array, int], Array]) -> None:
+    @kernel(op_type, 13)
+    def along_one_axis(x: Array, *, axis: int = -1) -> Array:
+        expect(FLOAT, x)
+        axis = axis_index(axis, x.ndim)
+        return function(x, axis) if x.size else x
+
+    @kernel(op_type)
+    def along_trailing_axes(x: Array, *, axis: int = 1) -> Array:
+        return along_one_axis(flatten(x, axis=axis_index(axis, x.ndim))).reshape(x.shape)
+
+
+_register_softmax("Softmax", _softmax)
+_register_softmax("LogSoftmax", _log_softmax)
+_register_softmax("Hardmax", hardmax)
+
+
+@kernel("LpNormalization")
+def _lp_normalization(x: Array, *, axis: int = -1, p: int = 2) -> Array:
+    expect(FLOAT, x)
+    axis = axis_index(axis, x.ndim)
+    if not x.size:
+        return x
+    norm = np.expand_dims({1: l1_norm, 2: l2_norm}[p](x, (axis,)), axis)
+    return rounded(lambda v, length: np.where(length == 0, 0, v / length), x, norm)
+
+
+def _normalized_axes(x: Array, axis: int, stash_type: int) -> tuple[int, ...]:
+    if stash_type != 1:
+        raise Declined(f"stash type {stash_type} is not float")
+    if not x.size or not np.isfinite(x).all():
+        raise Declined("the statistics of an empty or infinite input are undefined")
+    return tuple(range(axis_index(axis, x.ndim), x.ndim))
+
+
+def _inverse_root_mean_square(x: Array, axes: tuple[int, ...], epsilon: float) -> Array:
+    total = np.expand_dims(sum_of_squares(x, axes), axes)
+    return 1 / np.sqrt(total * total.size / x.size + epsilon)
+
+
+@kernel("LayerNormalization", 17)
+def _layer_normalization(
+    x: Array,
+    scale: Array,
+    bias: Array | None = None,
+    /,
+    *,
+    axis: int = -1,
+    epsilon: float = _EPSILON,
+    stash_type: int = 1,
+) -> tuple[Array, Array, Array]:
+    expect(FLOAT, x, scale, bias)
+    axes = _normalized_axes(x, axis, stash_type)
+    center = np.expand_dims(mean(x, axes), axes)
+    inverse = _inverse_root_mean_square(np.subtract(x, center, dtype=np.float64), axes, epsilon)
+    affine = (np.broadcast_to(part, x.shape) for part in (scale, 0.0 if bias is None else bias))
+    y = rounded(lambda v, m, r, s, b: (v - m) * r * s + b, x, center, inverse, *affine)
+    return y, center.astype(np.float32), inverse.astype(np.float32)
+
+
+@kernel("RMSNormalization", 23)
+def _rms_normalization(
+    x: Array, scale: Array, *, axis: int = -1, epsilon: float = _EPSILON, stash_type: int = 1
+) -> Array:
+    expect(FLOAT, x, scale)
+    inverse = _inverse_root_mean_square(x, _normalized_axes(x, axis, stash_type), epsilon)
+    return rounded(lambda v, r, s: v * r * s, x, inverse, np.broadcast_to(scale, x.shape))

@@ -1,0 +1,44 @@
+"""Results that no standard fixes to the bit are computed in float64 and rounded at the end.
+
+That is as near to the true value as the element type allows, so it is within any runtime's own
+error of what that runtime gives.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+
+from fastfx.onnx.kernels.operands import FLOAT, expect
+from fastfx.onnx.kernels.registry import Array, Declined
+
+_BLOCK = 1 << 14  # elements: the float64 temporaries stay in cache, whatever the tensor's size
+_EXACT_IN_FLOAT64 = 2**53
+
+
+def rounded(function: Callable[..., Array], first: Array, *others: Array) -> Array:
+    """Apply an element-wise float64 ``function``, giving a result of the first operand's type."""
+    expect(FLOAT, first)
+    operands = (first, *others)
+    result = np.empty(np.broadcast(*operands).shape, first.dtype)
+    with np.nditer(
+        (*operands, result),
+        flags=("buffered", "external_loop", "zerosize_ok"),
+        op_flags=[*[["readonly"]] * len(operands), ["writeonly"]],
+        op_dtypes=[np.float64] * (len(operands) + 1),
+        casting="unsafe",
+        buffersize=_BLOCK,
+    ) as blocks:
+        for *block, out in blocks:
+            out[...] = function(*block)
+    return result
+
+
+def refuse_large_integers(magnitude: Array, like: Array) -> None:
+    """Decline integer work whose float64 ``magnitude`` overflows ``like``'s type, or 53 bits.
+
+    Past either, runtimes wrap, saturate or round, since some do such work in floating point.
+    """
+    if not (magnitude <= min(np.iinfo(like.dtype).max, _EXACT_IN_FLOAT64 - 1)).all():
+        raise Declined("runtimes differ on integers this large")

@@ -1,0 +1,185 @@
+"""Reductions and running totals. Floats accumulate in float64; integers must come out exact."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from fastfx.onnx.kernels.operands import (
+    BOOL,
+    FLOAT,
+    NUMBER,
+    along,
+    axis_index,
+    axis_indices,
+    expect,
+    integer,
+    integers,
+    is_float,
+    refuse_mixed_zeros,
+    refuse_nan,
+)
+from fastfx.onnx.kernels.precision import refuse_large_integers
+from fastfx.onnx.kernels.registry import Array, Declined, kernel
+
+Axes = tuple[int, ...]
+Reducer = Callable[[Array, Axes], Array]  # its result lacks the axes, and may be of a wider type
+
+
+def _reduction(
+    op_type: str, kinds: str, axes_input_since: int = 18
+) -> Callable[[Reducer], Reducer]:
+    """Register both forms of a reduction: with its axes as an attribute, and as an input."""
+
+    def register(reducer: Reducer) -> Reducer:
+        def reduced(x: Array, axes: Axes, keepdims: int) -> Array:
+            expect(kinds, x)
+            result = np.asarray(reducer(x, axes)).astype(x.dtype, copy=False)
+            return np.expand_dims(result, axes) if keepdims else result
+
+        @kernel(op_type, size=lambda x, axes=(), **_: _reduced_bytes(x, axes))
+        def with_attribute(x: Array, *, axes: Sequence[int] = (), keepdims: int = 1) -> Array:
+            return reduced(x, axis_indices(axes or range(x.ndim), x.ndim), keepdims)
+
+        @kernel(op_type, axes_input_since, size=_reduced_bytes_from_input)
+        def with_input(
+            x: Array,
+            axes: Array | None = None,
+            /,
+            *,
+            keepdims: int = 1,
+            noop_with_empty_axes: int = 0,
+        ) -> Array:
+            listed = [] if axes is None else integers(axes)
+            if noop_with_empty_axes and not listed:
+                return reduced(x, (), keepdims)
+            return with_attribute(x, axes=listed, keepdims=keepdims)
+
+        return reducer
+
+    return register
+
+
+def _reduced_bytes(x: Array, axes: Sequence[int]) -> int:
+    """Estimate a reduction, which can grow only by reducing away an axis of length zero."""
+    gone = axis_indices(axes or range(x.ndim), x.ndim)
+    return math.prod(n for axis, n in enumerate(x.shape) if axis not in gone) * x.itemsize
+
+
+def _reduced_bytes_from_input(
+    x: Array, axes: Array | None = None, /, *, keepdims: int = 1, noop_with_empty_axes: int = 0
+) -> int:
+    listed = [] if axes is None else integers(axes)
+    return x.nbytes if noop_with_empty_axes and not listed else _reduced_bytes(x, listed)
+
+
+def _accumulated(function: np.ufunc, x: Array, axes: Axes) -> Array:
+    if not axes:
+        return x
+    if not is_float(x):
+        refuse_large_integers(function.reduce(np.abs(x, dtype=np.float64), axes), x)
+    return function.reduce(x, axes, np.float64)
+
+
+@_reduction("ReduceSum", NUMBER, axes_input_since=13)
+def _sum(x: Array, axes: Axes) -> Array:
+    return _accumulated(np.add, x, axes)
+
+
+@_reduction("ReduceProd", NUMBER)
+def _product(x: Array, axes: Axes) -> Array:
+    return _accumulated(np.multiply, x, axes)
+
+
+@_reduction("ReduceMean", NUMBER)
+def mean(x: Array, axes: Axes) -> Array:
+    """Return the mean over ``axes``."""
+    count = math.prod(x.shape[axis] for axis in axes)
+    if not count:
+        raise Declined("the mean of nothing is undefined")
+    total = _sum(x, axes)
+    return total / count if is_float(x) else (total - np.fmod(total, count)) // count
+
+
+@_reduction("ReduceL1", NUMBER)
+def l1_norm(x: Array, axes: Axes) -> Array:
+    """Return the sum of magnitudes over ``axes``."""
+    return _sum(np.abs(x), axes)
+
+
+@_reduction("ReduceSumSquare", NUMBER)
+def sum_of_squares(x: Array, axes: Axes) -> Array:
+    """Return the float64 sum of squares over ``axes``, with no temporary as large as ``x``."""
+    every = list(range(x.ndim))
+    kept = [axis for axis in every if axis not in axes]
+    total = np.einsum(x, every, x, every, kept, dtype=np.float64)
+    if not is_float(x):
+        refuse_large_integers(total, x)
+    return total
+
+
+@_reduction("ReduceL2", FLOAT)
+def l2_norm(x: Array, axes: Axes) -> Array:
+    """Return the Euclidean length over ``axes``."""
+    return np.sqrt(sum_of_squares(x, axes))
+
+
+@_reduction("ReduceLogSum", FLOAT)
+def _log_sum(x: Array, axes: Axes) -> Array:
+    return np.log(_sum(x, axes), dtype=np.float64)
+
+
+@_reduction("ReduceLogSumExp", FLOAT)
+def _log_sum_exp(x: Array, axes: Axes) -> Array:
+    refuse_nan(x)
+    return np.logaddexp.reduce(x, axes, np.float64)
+
+
+def _extreme(function: np.ufunc, x: Array, axes: Axes, of_nothing: int) -> Array:
+    """Reduce with ``function``. An empty set gives the type's lowest (0) or highest (1) value."""
+    refuse_nan(x)
+    if is_float(x):
+        limits = (-math.inf, math.inf)
+    else:
+        limits = (0, 1) if x.dtype.kind == BOOL else (np.iinfo(x.dtype).min, np.iinfo(x.dtype).max)
+    result = function.reduce(x, axes, initial=limits[of_nothing])
+    if not result.all():
+        refuse_mixed_zeros(x)
+    return result
+
+
+@_reduction("ReduceMax", NUMBER + BOOL)
+def _maximum(x: Array, axes: Axes) -> Array:
+    return _extreme(np.maximum, x, axes, of_nothing=0)
+
+
+@_reduction("ReduceMin", NUMBER + BOOL)
+def _minimum(x: Array, axes: Axes) -> Array:
+    return _extreme(np.minimum, x, axes, of_nothing=1)
+
+
+def _running(op_type: str, function: np.ufunc, since: int) -> None:
+    @kernel(op_type, since)
+    def run(x: Array, axis: Array, /, *, exclusive: int = 0, reverse: int = 0) -> Array:
+        expect(NUMBER, x)
+        at = axis_index(integer(axis), x.ndim)
+        result = np.full(x.shape, function.identity, x.dtype)
+        source, target = (np.flip(x, at), np.flip(result, at)) if reverse else (x, result)
+        if exclusive:
+            source, target = source[along(at, slice(-1))], target[along(at, slice(1, None))]
+        # The order is given here, so rounding at each step is what runtimes do, to the bit.
+        wide = np.promote_types(x.dtype, np.float32) if is_float(x) else x.dtype
+        target[...] = function.accumulate(source, at, wide)
+        return result
+
+
+_running("CumSum", np.add, since=11)
+_running("CumProd", np.multiply, since=26)
+
+
+@kernel("LogCumSumExp", 29)
+def _log_cum_sum_exp(x: Array, *, axis: int = 0) -> Array:
+    expect(FLOAT, x)
+    return np.logaddexp.accumulate(x, axis_index(axis, x.ndim), np.float64).astype(x.dtype)
