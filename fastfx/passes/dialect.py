@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, Final
 
@@ -40,7 +41,7 @@ class Effect:
         mode: See `Mode`.
         unfoldable: Why it is never folded though it may be pure, as words for the report.
         container: The result may be a list or tuple, which `+` joins without copying the items.
-        joins: It is `+` or `*`: `aliases` holds only if the operands may be lists or tuples.
+        joins: Like `+`, it aliases only lists and tuples, and the arguments that it writes.
         grows: The result may be far larger than the inputs, so `Dialect.estimate` is asked first.
         infers: It may be constant though its inputs are not, so `Dialect.infer` is asked.
     """
@@ -103,6 +104,10 @@ class Dialect:
         return False
 
     # Evaluation. An exception from `load` or from a call leaves the node in place, with a reason.
+
+    def evaluating(self) -> AbstractContextManager[Any]:
+        """Return the context in which constants are evaluated."""
+        return nullcontext()
 
     def load(self, node: Any) -> Any:
         """Return the value of a `get_attr` or constant placeholder, when a fold first needs it."""

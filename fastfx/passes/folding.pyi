@@ -31,6 +31,7 @@ class Folding:
         keep_sources: bool = False,
         constant_inputs: Collection[Any] = (),
         prune: bool = True,
+        progress: Callable[[int, int], object] | None = None,
     ) -> None: ...
     @property
     def nodes(self) -> list[Any]:
