@@ -12,12 +12,15 @@ from fastfx.onnx.kernels import (  # noqa: F401  (importing a family registers i
     creation,
     indexing,
     logic,
+    losses,
     matrix,
     movement,
     normalization,
     ordering,
     reductions,
+    resize,
     shapes,
+    spatial,
     transcendental,
 )
 from fastfx.onnx.kernels.registry import NEWEST_OPSET, OLDEST_OPSET, Declined, Kernel, find

@@ -8,8 +8,8 @@ from functools import partial
 import numpy as np
 
 from fastfx.onnx.kernels.arithmetic import extremum
-from fastfx.onnx.kernels.operands import FLOAT, SIGNED, expect, refuse_nan
-from fastfx.onnx.kernels.precision import rounded
+from fastfx.onnx.kernels.operands import FLOAT, NUMBER, SIGNED, expect, is_float, refuse_nan
+from fastfx.onnx.kernels.precision import refuse_extremes, rounded, working_type
 from fastfx.onnx.kernels.registry import Array, Declined, kernel
 from fastfx.onnx.kernels.transcendental import each
 
@@ -48,9 +48,14 @@ def _gelu(x: Array, approximate: str) -> Array:
 
 kernel("Sigmoid")(lambda x: rounded(_logistic, x))
 kernel("Softplus")(lambda x: rounded(_softplus, x))
-kernel("Softsign")(lambda x: rounded(lambda v: v / (1 + np.abs(v)), x))
 kernel("Mish", 18)(lambda x: rounded(lambda v: v * np.tanh(_softplus(v)), x))
 kernel("HardSwish", 14)(lambda x: rounded(lambda v: v * np.clip(v / 6 + 0.5, 0, 1), x))
+
+
+@kernel("Softsign")
+def _softsign(x: Array) -> Array:
+    expect(FLOAT, x)
+    return (x / (1 + np.abs(x, dtype=working_type(x)))).astype(x.dtype, copy=False)
 
 
 @kernel("Relu")
@@ -66,7 +71,9 @@ def _leaky_relu(x: Array, *, alpha: float = _LEAKY_ALPHA) -> Array:
 
 @kernel("PRelu")
 def _prelu(x: Array, slope: Array) -> Array:
-    expect(SIGNED, x, slope)
+    expect(NUMBER, x, slope)
+    if is_float(x) and ((x == 0) & (np.signbit(slope) | ~np.isfinite(slope))).any():
+        raise Declined("runtimes differ on whether the slope applies to zero")
     return np.where(x < 0, x * np.broadcast_to(slope, x.shape), x)
 
 
@@ -78,7 +85,7 @@ def _thresholded_relu(x: Array, *, alpha: float = 1.0) -> Array:
 
 @kernel("Shrink")
 def _shrink(x: Array, *, bias: float = 0.0, lambd: float = 0.5) -> Array:
-    refuse_nan(x)
+    refuse_extremes(x)
     return rounded(lambda v: np.select([v < -lambd, v > lambd], [v + bias, v - bias]), x)
 
 

@@ -17,6 +17,7 @@ from fastfx.onnx.kernels.operands import (
     refuse_nan,
     scalar,
 )
+from fastfx.onnx.kernels.precision import working_type
 from fastfx.onnx.kernels.registry import Array, Declined, kernel
 
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
@@ -93,8 +94,7 @@ def _mod_10(a: Array, b: Array, *, fmod: int = 0) -> Array:
 def _total(operands: tuple[Array, ...]) -> Array:
     """Add from left to right, in float32 at least, as runtimes do."""
     expect(FLOAT, *operands)
-    wide = np.promote_types(operands[0].dtype, np.float32)
-    return reduce(partial(np.add, dtype=wide), operands)
+    return reduce(partial(np.add, dtype=working_type(operands[0])), operands)
 
 
 @kernel("Sum", size=broadcast_bytes)
@@ -105,7 +105,8 @@ def _sum(*operands: Array) -> Array:
 @kernel("Mean", size=broadcast_bytes)
 def _mean(*operands: Array) -> Array:
     total = _total(operands)
-    return (total / np.array(len(operands), total.dtype)).astype(operands[0].dtype, copy=False)
+    share = np.reciprocal(np.array(len(operands), total.dtype))  # onnxruntime multiplies too
+    return (total * share).astype(operands[0].dtype, copy=False)
 
 
 def extremum(function: np.ufunc, *operands: Array) -> Array:
@@ -135,4 +136,6 @@ def _clip(x: Array, low: Array | None = None, high: Array | None = None, /) -> A
 @kernel("Clip")
 def _clip_9(x: Array, *, min: float = -_FLOAT32_MAX, max: float = _FLOAT32_MAX) -> Array:
     expect(FLOAT, x)
+    if min > max:
+        raise Declined("crossed bounds are undefined before opset 11")
     return _clip(x, np.array(min, x.dtype), np.array(max, x.dtype))

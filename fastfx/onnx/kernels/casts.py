@@ -7,7 +7,6 @@ import numpy as np
 from fastfx.onnx.kernels.dtypes import DType
 from fastfx.onnx.kernels.operands import (
     BOOL,
-    FLOAT,
     INTEGER,
     NUMBER,
     STRING,
@@ -22,6 +21,8 @@ def convert(x: Array, dtype: DType) -> Array:
     """Return ``x`` as ``dtype``, where every runtime gives the same values."""
     if x.dtype == dtype:
         return x
+    if x.dtype.kind in INTEGER and dtype.kind == STRING:
+        return x.astype(np.bytes_).astype(dtype)
     if STRING in (x.dtype.kind, dtype.kind):
         raise Declined("runtimes format and parse numbers differently")
     expect(NUMBER + BOOL, x)
@@ -29,9 +30,12 @@ def convert(x: Array, dtype: DType) -> Array:
         raise Declined(f"there is no cast to {dtype}")
     if is_float(x) and dtype.kind in INTEGER:
         _refuse_out_of_range(x, dtype)
-    if dtype.kind in FLOAT and dtype.itemsize == 2:
-        return _to_half_width(x, dtype)
-    return x.astype(dtype)
+    result = x.astype(dtype)
+    if x.dtype == np.float64 and dtype == np.float16:
+        rounded_twice = x.astype(np.float32).astype(dtype)
+        if not np.array_equal(result, rounded_twice, equal_nan=True):
+            raise Declined("runtimes that go through float32 round a value differently")
+    return result
 
 
 def _refuse_out_of_range(x: Array, dtype: DType) -> None:
@@ -39,20 +43,6 @@ def _refuse_out_of_range(x: Array, dtype: DType) -> None:
     # Python compares a float with an int exactly, and NaN fails both tests.
     if x.size and not (limits.min - 1 < float(x.min()) and float(x.max()) < limits.max + 1):
         raise Declined(f"a value is NaN or out of range for {dtype}")
-
-
-def _to_half_width(x: Array, dtype: DType) -> Array:
-    """Convert to float16 or bfloat16, which some runtimes reach through float32."""
-    single = x.astype(np.float32, copy=False)
-    result = single.astype(dtype)
-    if single is not x and x.itemsize >= 4:
-        # The second rounding goes astray only where the first has landed on a tie.
-        below, above = (np.nextafter(single, np.float32(to)) for to in (-np.inf, np.inf))
-        beside = np.where(x < single, below, above).astype(dtype)
-        other = np.where(x < single, above, below).astype(dtype)
-        if ((x != single) & (beside != result) & (other == result) & (single == single)).any():
-            raise Declined(f"runtimes round a value to {dtype} differently")
-    return result
 
 
 # saturate and round_mode concern only the 8-bit floats, which are never produced.

@@ -18,6 +18,7 @@ from fastfx.onnx.kernels.operands import (
     is_float,
     scalar,
 )
+from fastfx.onnx.kernels.precision import working_type
 from fastfx.onnx.kernels.registry import Array, Declined, kernel
 
 _ZERO = np.zeros((), np.float32)
@@ -54,7 +55,7 @@ def _range_length(start: Array, limit: Array, delta: Array) -> int:
     length = math.ceil((float(last) - float(first)) / step)
     # The spec does not say in which precision to divide.
     if is_float(start):
-        wide = np.promote_types(start.dtype, np.float32).type
+        wide = working_type(start).type
         with np.errstate(all="ignore"):
             other = math.ceil((wide(last) - wide(first)) / wide(step))
     else:
@@ -73,7 +74,7 @@ def _range(start: Array, limit: Array, delta: Array, *, stash_type: int = 1) -> 
     length = _range_length(start, limit, delta)
     if stash_type != 1 and start.itemsize == 2:
         raise Declined(f"stash type {stash_type} is not float")
-    wide = np.promote_types(start.dtype, np.float32) if is_float(start) else _INT64
+    wide = working_type(start) if is_float(start) else _INT64
     first, step = scalar(start).astype(wide), scalar(delta).astype(wide)
     values = first + np.arange(length, dtype=wide) * step
     values[:1] = first  # keeps -0.0

@@ -10,6 +10,7 @@ from fastfx.onnx.kernels.operands import (
     ANY,
     BOOL,
     NUMBER,
+    STRING,
     along,
     axis_index,
     expect,
@@ -41,6 +42,8 @@ def _gather_bytes(x: Array, indices: Array, *, axis: int = 0) -> int:
 @kernel("Gather", size=_gather_bytes)
 def _gather(x: Array, indices: Array, *, axis: int = 0) -> Array:
     axis = axis_index(axis, x.ndim)
+    if x.dtype.kind == STRING and math.prod(x.shape[axis + 1 :]) > 1:
+        raise Declined("runtimes differ on gathering rows of strings")
     # Unlike take(), a subscript reads only the rows that it needs from a strided or mapped tensor.
     rows = x[along(axis, _positions(indices, x.shape[axis]).reshape(-1))]
     return rows.reshape(x.shape[:axis] + indices.shape + x.shape[axis + 1 :])

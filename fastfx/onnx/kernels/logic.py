@@ -14,6 +14,7 @@ from fastfx.onnx.kernels.operands import (
     STRING,
     broadcast_bytes,
     expect,
+    is_float,
 )
 from fastfx.onnx.kernels.registry import Array, Declined, kernel
 
@@ -67,4 +68,7 @@ def _bit_shift_11(x: Array, amount: Array, *, direction: str) -> Array:
 def _where(condition: Array, x: Array, y: Array) -> Array:
     expect(BOOL, condition)
     expect(ANY, x, y)
-    return np.where(condition, x, y)
+    result = np.where(condition, x, y)
+    if is_float(result) and np.signbit(result[(result == 0) & condition]).any():
+        raise Declined("runtimes differ on selecting -0.0")
+    return result

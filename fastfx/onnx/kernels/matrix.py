@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import math
 from collections import Counter
+from functools import partial
 from itertools import product
 
 import numpy as np
 
 from fastfx.onnx.kernels.operands import FLOAT, NUMBER, expect, is_float
+from fastfx.onnx.kernels.precision import refuse_extremes, refuse_large_integers
 from fastfx.onnx.kernels.registry import Array, Declined, kernel
 
 _TILE = 512  # rows and columns: only this much of a large product is held in float64 at a time
@@ -29,6 +31,7 @@ def _product(
     a: Array, b: Array, alpha: float = 1, c: Array | None = None, beta: float = 1
 ) -> Array:
     """Return ``alpha * a @ b + beta * c``, rounded once."""
+    refuse_extremes(a, b, c)
     shape = _product_shape(a, b)
     a, b = np.atleast_2d(a), b if b.ndim > 1 else b[:, None]
     result = np.empty(_product_shape(a, b), a.dtype)
@@ -117,7 +120,12 @@ def _einsum_lengths(operands: tuple[Array, ...], equation: str) -> tuple[int, in
 )
 def _einsum(*operands: Array, equation: str) -> Array:
     expect(NUMBER, *operands)
-    result = np.einsum(equation.replace(" ", ""), *map(_widened, operands), optimize="greedy")
+    refuse_extremes(*operands)
+    contract = partial(np.einsum, equation.replace(" ", ""), optimize="greedy")
+    if not is_float(operands[0]):
+        magnitudes = (np.abs(x, dtype=np.float64) for x in operands)
+        refuse_large_integers(contract(*magnitudes), operands[0])
+    result = contract(*map(_widened, operands))
     return np.asarray(result).astype(operands[0].dtype, copy=False)
 
 
@@ -129,4 +137,5 @@ def _einsum(*operands: Array, equation: str) -> Array:
 )
 def _det(x: Array) -> Array:
     expect(FLOAT, x)
+    refuse_extremes(x)
     return np.linalg.det(_widened(x)).astype(x.dtype)

@@ -161,11 +161,10 @@ def _padded(x: Array, margins: list[tuple[int, int]], mode: Any, value: Array) -
         start, stop = max(-before, 0), length - max(-after, 0)
         if start > stop:
             raise Declined("crops more than there is")
-        # Runtimes differ on whether cropped elements are mirrored, and on mirroring twice.
+        # Runtimes differ on whether cropped elements are repeated, and on going round twice.
         reach = {"constant": math.inf, "edge": math.inf, "reflect": length - 1, "wrap": length}
-        if mode != "constant" and max(before, after) > (
-            0 if stop - start < length else reach[mode]
-        ):
+        limit = reach[mode] if stop - start == length else 0
+        if mode != "constant" and (max(before, after) > limit or start == stop):
             raise Declined(f"runtimes differ on these amounts of {mode} padding")
         kept.append(slice(start, stop))
         added.append((max(before, 0), max(after, 0)))

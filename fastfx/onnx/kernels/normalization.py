@@ -8,7 +8,7 @@ import numpy as np
 
 from fastfx.onnx.kernels.operands import FLOAT, axis_index, expect
 from fastfx.onnx.kernels.ordering import hardmax
-from fastfx.onnx.kernels.precision import rounded
+from fastfx.onnx.kernels.precision import refuse_extremes, rounded
 from fastfx.onnx.kernels.reductions import l1_norm, l2_norm, mean, sum_of_squares
 from fastfx.onnx.kernels.registry import Array, Declined, kernel
 from fastfx.onnx.kernels.shapes import flatten
@@ -16,21 +16,27 @@ from fastfx.onnx.kernels.shapes import flatten
 _EPSILON = float(np.float32(1e-5))
 
 
-def _peak_and_total(x: Array, axis: int) -> tuple[Array, Array]:
-    """Return the maximum along ``axis``, and the sum of ``exp(x - maximum)``."""
-    peak = x.max(axis, keepdims=True)
+def _peak_and_rest(x: Array, axis: int) -> tuple[Array, Array]:
+    """Return the maximum along ``axis``, and the sum of ``exp(x - maximum)`` less its own 1."""
+    expect(FLOAT, x)
+    if x.itemsize < 4:
+        raise Declined("runtimes differ on the precision of a 16-bit softmax")
+    where = x.argmax(axis, keepdims=True)
+    peak = np.take_along_axis(x, where, axis)
     if not np.isfinite(peak).all():
         raise Declined("runtimes differ on a row with no finite maximum")
     shifted = np.subtract(x, peak, dtype=np.float64)
+    np.put_along_axis(shifted, where, -np.inf, axis)
     return peak, np.exp(shifted, out=shifted).sum(axis, keepdims=True)
 
 
 def _softmax(x: Array, axis: int) -> Array:
-    return rounded(lambda v, peak, total: np.exp(v - peak) / total, x, *_peak_and_total(x, axis))
+    return rounded(lambda v, peak, rest: np.exp(v - peak) / (1 + rest), x, *_peak_and_rest(x, axis))
 
 
-def _log_softmax(x: Array, axis: int) -> Array:
-    return rounded(lambda v, peak, total: v - peak - np.log(total), x, *_peak_and_total(x, axis))
+def log_softmax(x: Array, axis: int) -> Array:
+    """Return the logarithm of the softmax along ``axis``."""
+    return rounded(lambda v, peak, rest: v - peak - np.log1p(rest), x, *_peak_and_rest(x, axis))
 
 
 def _register_softmax(op_type: str, function: Callable[[Array, int], Array]) -> None:
@@ -46,7 +52,7 @@ def _register_softmax(op_type: str, function: Callable[[Array, int], Array]) -> 
 
 
 _register_softmax("Softmax", _softmax)
-_register_softmax("LogSoftmax", _log_softmax)
+_register_softmax("LogSoftmax", log_softmax)
 _register_softmax("Hardmax", hardmax)
 
 
@@ -63,8 +69,8 @@ def _lp_normalization(x: Array, *, axis: int = -1, p: int = 2) -> Array:
 def _normalized_axes(x: Array, axis: int, stash_type: int) -> tuple[int, ...]:
     if stash_type != 1:
         raise Declined(f"stash type {stash_type} is not float")
-    if not x.size or not np.isfinite(x).all():
-        raise Declined("the statistics of an empty or infinite input are undefined")
+    if not x.size:
+        raise Declined("the statistics of nothing are undefined")
     return tuple(range(axis_index(axis, x.ndim), x.ndim))
 
 
@@ -85,6 +91,7 @@ def _layer_normalization(
     stash_type: int = 1,
 ) -> tuple[Array, Array, Array]:
     expect(FLOAT, x, scale, bias)
+    refuse_extremes(scale, bias)
     axes = _normalized_axes(x, axis, stash_type)
     center = np.expand_dims(mean(x, axes), axes)
     inverse = _inverse_root_mean_square(np.subtract(x, center, dtype=np.float64), axes, epsilon)
@@ -98,5 +105,30 @@ def _rms_normalization(
     x: Array, scale: Array, *, axis: int = -1, epsilon: float = _EPSILON, stash_type: int = 1
 ) -> Array:
     expect(FLOAT, x, scale)
+    refuse_extremes(scale)
     inverse = _inverse_root_mean_square(x, _normalized_axes(x, axis, stash_type), epsilon)
     return rounded(lambda v, r, s: v * r * s, x, inverse, np.broadcast_to(scale, x.shape))
+
+
+@kernel("BatchNormalization")
+def _batch_normalization(
+    x: Array,
+    *parameters: Array,
+    epsilon: float = _EPSILON,
+    momentum: float = 0.9,
+    training_mode: int = 0,
+) -> Array:
+    """Give the inference form only, which is the one with a single output."""
+    if training_mode:
+        raise Declined("updates its statistics in training mode")
+    refuse_extremes(x, *parameters)
+    columns = (part.reshape(x.shape[1], *[1] * (x.ndim - 2)) for part in parameters)
+    return rounded(lambda v, s, b, m, var: (v - m) / np.sqrt(var + epsilon) * s + b, x, *columns)
+
+
+@kernel("InstanceNormalization")
+def _instance_normalization(
+    x: Array, scale: Array, bias: Array, *, epsilon: float = _EPSILON
+) -> Array:
+    columns = (part.reshape(x.shape[1], *[1] * (x.ndim - 2)) for part in (scale, bias))
+    return _layer_normalization(x, *columns, axis=2, epsilon=epsilon)[0]

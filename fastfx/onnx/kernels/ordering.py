@@ -19,6 +19,7 @@ from fastfx.onnx.kernels.operands import (
     refuse_mixed_zeros,
     refuse_nan,
 )
+from fastfx.onnx.kernels.precision import working_type
 from fastfx.onnx.kernels.registry import Array, Declined, kernel
 
 
@@ -26,7 +27,7 @@ def _sortable(x: Array, kinds: str = NUMBER) -> Array:
     """Return ``x`` in a type that NumPy sorts natively."""
     expect(kinds, x)
     refuse_nan(x)
-    return x.astype(np.promote_types(x.dtype, np.float32), copy=False) if is_float(x) else x
+    return x.astype(working_type(x), copy=False)
 
 
 def _arg_extremum(

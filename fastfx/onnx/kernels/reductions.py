@@ -21,8 +21,10 @@ from fastfx.onnx.kernels.operands import (
     refuse_mixed_zeros,
     refuse_nan,
 )
-from fastfx.onnx.kernels.precision import refuse_large_integers
+from fastfx.onnx.kernels.precision import refuse_extremes, refuse_large_integers, working_type
 from fastfx.onnx.kernels.registry import Array, Declined, kernel
+
+_LARGEST_EXPONENT = 700  # about where exp() leaves the range of float64
 
 Axes = tuple[int, ...]
 Reducer = Callable[[Array, Axes], Array]  # its result lacks the axes, and may be of a wider type
@@ -76,10 +78,11 @@ def _reduced_bytes_from_input(
 
 
 def _accumulated(function: np.ufunc, x: Array, axes: Axes) -> Array:
-    if not axes:
-        return x
     if not is_float(x):
         refuse_large_integers(function.reduce(np.abs(x, dtype=np.float64), axes), x)
+    if not axes:
+        return x
+    refuse_extremes(x)
     return function.reduce(x, axes, np.float64)
 
 
@@ -112,6 +115,7 @@ def l1_norm(x: Array, axes: Axes) -> Array:
 @_reduction("ReduceSumSquare", NUMBER)
 def sum_of_squares(x: Array, axes: Axes) -> Array:
     """Return the float64 sum of squares over ``axes``, with no temporary as large as ``x``."""
+    refuse_extremes(x)
     every = list(range(x.ndim))
     kept = [axis for axis in every if axis not in axes]
     total = np.einsum(x, every, x, every, kept, dtype=np.float64)
@@ -123,7 +127,10 @@ def sum_of_squares(x: Array, axes: Axes) -> Array:
 @_reduction("ReduceL2", FLOAT)
 def l2_norm(x: Array, axes: Axes) -> Array:
     """Return the Euclidean length over ``axes``."""
-    return np.sqrt(sum_of_squares(x, axes))
+    total = sum_of_squares(x, axes)
+    if ((total > 0) & (total < np.finfo(np.float32).tiny)).any():
+        raise Declined("runtimes differ on squares that underflow")
+    return np.sqrt(total)
 
 
 @_reduction("ReduceLogSum", FLOAT)
@@ -134,7 +141,10 @@ def _log_sum(x: Array, axes: Axes) -> Array:
 @_reduction("ReduceLogSumExp", FLOAT)
 def _log_sum_exp(x: Array, axes: Axes) -> Array:
     refuse_nan(x)
-    return np.logaddexp.reduce(x, axes, np.float64)
+    result = np.logaddexp.reduce(x, axes, np.float64)
+    if x.size and (abs(result) > _LARGEST_EXPONENT).any():
+        raise Declined("runtimes differ on exponentials that are out of range")
+    return result
 
 
 def _extreme(function: np.ufunc, x: Array, axes: Axes, of_nothing: int) -> Array:
@@ -160,19 +170,33 @@ def _minimum(x: Array, axes: Axes) -> Array:
     return _extreme(np.minimum, x, axes, of_nothing=1)
 
 
+def _register_global_pool(op_type: str, reducer: Reducer) -> None:
+    @kernel(op_type)
+    def run(x: Array) -> Array:
+        expect(FLOAT, x)
+        refuse_extremes(x)
+        if x.ndim < 3 or not x.size:
+            raise Declined("there is nothing to pool")
+        axes = tuple(range(2, x.ndim))
+        return np.expand_dims(reducer(x, axes), axes).astype(x.dtype)
+
+
+_register_global_pool("GlobalAveragePool", mean)
+_register_global_pool("GlobalMaxPool", _maximum)
+
+
 def _running(op_type: str, function: np.ufunc, since: int) -> None:
     @kernel(op_type, since)
     def run(x: Array, axis: Array, /, *, exclusive: int = 0, reverse: int = 0) -> Array:
         expect(NUMBER, x)
         at = axis_index(integer(axis), x.ndim)
-        result = np.full(x.shape, function.identity, x.dtype)
-        source, target = (np.flip(x, at), np.flip(result, at)) if reverse else (x, result)
+        terms = np.flip(x, at) if reverse else x
         if exclusive:
-            source, target = source[along(at, slice(-1))], target[along(at, slice(1, None))]
+            terms = np.roll(terms, 1, at)
+            terms[along(at, slice(1))] = function.identity
         # The order is given here, so rounding at each step is what runtimes do, to the bit.
-        wide = np.promote_types(x.dtype, np.float32) if is_float(x) else x.dtype
-        target[...] = function.accumulate(source, at, wide)
-        return result
+        totals = function.accumulate(terms, at, working_type(x)).astype(x.dtype, copy=False)
+        return np.flip(totals, at) if reverse else totals
 
 
 _running("CumSum", np.add, since=11)
