@@ -9,7 +9,7 @@ import numpy as np
 
 from fastfx.onnx.kernels.arithmetic import extremum
 from fastfx.onnx.kernels.operands import FLOAT, NUMBER, SIGNED, expect, is_float, refuse_nan
-from fastfx.onnx.kernels.precision import refuse_extremes, rounded, working_type
+from fastfx.onnx.kernels.precision import refuse_extremes, rounded
 from fastfx.onnx.kernels.registry import Array, Declined, kernel
 from fastfx.onnx.kernels.transcendental import each
 
@@ -48,14 +48,9 @@ def _gelu(x: Array, approximate: str) -> Array:
 
 kernel("Sigmoid")(lambda x: rounded(_logistic, x))
 kernel("Softplus")(lambda x: rounded(_softplus, x))
+kernel("Softsign")(lambda x: rounded(lambda v: v / (1 + np.abs(v)), x))
 kernel("Mish", 18)(lambda x: rounded(lambda v: v * np.tanh(_softplus(v)), x))
 kernel("HardSwish", 14)(lambda x: rounded(lambda v: v * np.clip(v / 6 + 0.5, 0, 1), x))
-
-
-@kernel("Softsign")
-def _softsign(x: Array) -> Array:
-    expect(FLOAT, x)
-    return (x / (1 + np.abs(x, dtype=working_type(x)))).astype(x.dtype, copy=False)
 
 
 @kernel("Relu")

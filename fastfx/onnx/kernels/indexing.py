@@ -14,6 +14,7 @@ from fastfx.onnx.kernels.operands import (
     along,
     axis_index,
     expect,
+    leading,
     refuse_mixed_zeros,
     refuse_nan,
 )
@@ -55,7 +56,7 @@ def _element_subscript(x: Array, indices: Array, axis: int) -> tuple[Array, ...]
     for other, (needed, length) in enumerate(zip(indices.shape, x.shape, strict=True)):
         if other != axis and needed > length:
             raise Declined("the indices are larger than the data")
-    subscript = list(np.indices(indices.shape, sparse=True))
+    subscript: list[Array] = list(np.indices(indices.shape, sparse=True))
     subscript[axis] = _positions(indices, x.shape[axis])
     return tuple(subscript)
 
@@ -82,7 +83,7 @@ def _gather_nd_bytes(x: Array, indices: Array, *, batch_dims: int = 0) -> int:
 
 @kernel("GatherND", 11, size=_gather_nd_bytes)
 def _gather_nd(x: Array, indices: Array, *, batch_dims: int = 0) -> Array:
-    return x[(*_tuple_subscript(x, indices, batch_dims), ...)]
+    return x[leading(_tuple_subscript(x, indices, batch_dims))]
 
 
 def _scattered(x: Array, subscript: tuple[Array, ...], updates: Array, reduction: str) -> Array:
@@ -94,7 +95,7 @@ def _scattered(x: Array, subscript: tuple[Array, ...], updates: Array, reduction
         expect(ANY, x, updates)
         if np.unique(places).size != places.size:
             raise Declined("two updates go to one place, in no defined order")
-        result[(*subscript, ...)] = updates
+        result[leading(subscript)] = updates
         return result
     expect(NUMBER, x, updates)
     if reduction not in _REDUCTIONS:

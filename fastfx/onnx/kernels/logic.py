@@ -69,6 +69,6 @@ def _where(condition: Array, x: Array, y: Array) -> Array:
     expect(BOOL, condition)
     expect(ANY, x, y)
     result = np.where(condition, x, y)
-    if is_float(result) and np.signbit(result[(result == 0) & condition]).any():
+    if is_float(result) and (np.signbit(result) & (result == 0)).any():
         raise Declined("runtimes differ on selecting -0.0")
     return result

@@ -20,6 +20,7 @@ from fastfx.onnx.kernels.operands import (
     expect,
     integer,
     integers,
+    leading,
     scalar,
 )
 from fastfx.onnx.kernels.registry import Array, Declined, kernel
@@ -106,7 +107,7 @@ def _sliced(
     index = [slice(None)] * x.ndim
     for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
         index[axis] = _bounds(start, end, step, x.shape[axis])
-    return x[(*index, ...)]
+    return x[leading(index)]
 
 
 @kernel("Slice")
@@ -168,12 +169,12 @@ def _padded(x: Array, margins: list[tuple[int, int]], mode: Any, value: Array) -
             raise Declined(f"runtimes differ on these amounts of {mode} padding")
         kept.append(slice(start, stop))
         added.append((max(before, 0), max(after, 0)))
-    x = x[(*kept, ...)]
+    x = x[leading(kept)]
     if mode != "constant":
         return np.pad(x, added, mode)
     sides = list(zip(x.shape, added, strict=True))
     result = np.full([length + sum(pair) for length, pair in sides], value, x.dtype)
-    result[(*(slice(before, before + length) for length, (before, _) in sides), ...)] = x
+    result[leading(slice(before, before + length) for length, (before, _) in sides)] = x
     return result
 
 

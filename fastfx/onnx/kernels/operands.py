@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 
@@ -96,10 +97,9 @@ def along(axis: int, index: slice | Array) -> tuple[slice | Array, ...]:
     return (*[slice(None)] * axis, index)
 
 
-def broadcast_shape(shapes: Iterable[Sequence[int]]) -> tuple[int, ...]:
-    """Return the shape that all of ``shapes`` broadcast to."""
-    distinct = set(map(tuple, shapes))
-    return distinct.pop() if len(distinct) == 1 else np.broadcast_shapes(*distinct)
+def leading(indices: Iterable[slice | Array]) -> tuple[Any, ...]:
+    """Return the subscript for the first axes. It selects an array, even of a single string."""
+    return (*indices, ...)
 
 
 def broadcast_bytes(first: Array, *others: Array, **_: object) -> int:

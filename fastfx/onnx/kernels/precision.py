@@ -7,6 +7,7 @@ error of what that runtime gives.
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -24,10 +25,11 @@ def rounded(function: Callable[..., Array], first: Array, *others: Array) -> Arr
     expect(FLOAT, first)
     operands = (first, *others)
     result = np.empty(np.broadcast(*operands).shape, first.dtype)
+    access: Any = [["readonly"]] * len(operands) + [["writeonly"]]
     with np.nditer(
         (*operands, result),
         flags=("buffered", "external_loop", "zerosize_ok"),
-        op_flags=[*[["readonly"]] * len(operands), ["writeonly"]],
+        op_flags=access,
         op_dtypes=[np.float64] * (len(operands) + 1),
         casting="unsafe",
         buffersize=_BLOCK,

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fastfx.onnx.kernels.operands import BOOL, axis_indices, expect, integers, scalar
+from fastfx.onnx.kernels.operands import BOOL, FLOAT, axis_indices, expect, integers, scalar
 from fastfx.onnx.kernels.registry import Array, Declined, kernel
 
 kernel("Identity")(lambda x: x.view())
@@ -67,6 +67,7 @@ def _unsqueeze(x: Array, axes: Array, /) -> Array:
 @kernel("Dropout")
 def _dropout_9(x: Array, *, ratio: float = 0.5) -> Array:
     """Give the data only: before opset 12 the mask's value is unspecified."""
+    expect(FLOAT, x)
     return x
 
 
@@ -74,6 +75,7 @@ def _dropout_9(x: Array, *, ratio: float = 0.5) -> Array:
 def _dropout(
     x: Array, ratio: Array | None = None, training: Array | None = None, /, *, seed: int = 0
 ) -> tuple[Array, Array]:
+    expect(FLOAT, x)
     if training is not None:
         expect(BOOL, training)
         if scalar(training):
