@@ -14,6 +14,17 @@ def is_requested() -> bool:
     return os.environ.get(VARIABLE, "").strip().lower() in ("1", "true", "yes", "on")
 
 
+def obstacle() -> str | None:
+    """Why `import torch` would not call `autoload` in this environment, if it would not."""
+    from importlib.metadata import entry_points
+
+    if os.environ.get("TORCH_DEVICE_BACKEND_AUTOLOAD", "1") != "1":
+        return "TORCH_DEVICE_BACKEND_AUTOLOAD keeps torch from loading fastfx"
+    if not entry_points(group="torch.backends", name="fastfx"):
+        return "torch cannot find fastfx, because it was not installed with pip"
+    return None
+
+
 def autoload() -> None:
     if not is_requested():
         return

@@ -28,6 +28,7 @@ cdef class Original:
 
 
 cpdef Original original(str name)
+cdef bint overrides(object instance, str attribute) except -1
 
 
 @cython.final

@@ -47,6 +47,20 @@ def handovers():
     return {name: each.handovers for name, each in sorted(ORIGINALS.items()) if each.handovers}
 
 
+cdef dict own_attributes(instance):
+    """An object's `__dict__`, or None if it has none yet. Asking the object would make one."""
+    cdef PyObject** slot = _PyObject_GetDictPtr(instance)
+    if slot == NULL or slot[0] == NULL:
+        return None
+    return <dict>slot[0]
+
+
+cdef bint overrides(instance, str attribute) except -1:
+    """Whether an object has an attribute of its own that hides its class's."""
+    cdef dict attributes = own_attributes(instance)
+    return attributes is not None and attribute in attributes
+
+
 cdef inline bint is_expected(Original expected, PyObject* found) noexcept:
     if found == NULL or found == <PyObject*>None:
         # Absent from this release of torch, which is right only if it was never seen.
@@ -92,9 +106,8 @@ cdef class Guard:
         """Whether neither `instance`, its class nor a module has changed any of the names."""
         if not self.holds_for_class_of(instance):
             return False
-        cdef PyObject** slot = _PyObject_GetDictPtr(instance)
-        if slot != NULL and slot[0] != NULL:
-            attributes = <dict>slot[0]
+        cdef dict attributes = own_attributes(instance)
+        if attributes:
             for method in self.methods:
                 if (<Original>method).attribute in attributes:
                     return False

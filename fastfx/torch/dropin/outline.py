@@ -22,7 +22,7 @@ _STRING_OR_COMMENT = re.compile(
     re.VERBOSE | re.DOTALL,
 )
 _DOCSTRING = re.compile(r'''^ *r?""".*"""$''')
-_HEADER = re.compile(r"(class|def) (\w+)|(\w+)(?:: .*?)? = ")
+_HEADER = re.compile(r"(class|def) (\w+)|(\w+)(?:\[\w+\]|: .*?)? = ")
 
 
 @dataclass

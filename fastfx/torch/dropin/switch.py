@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from fastfx import autoload
 from fastfx.errors import require
 from fastfx.torch.dropin.imports import ImportWatcher
 from fastfx.torch.dropin.originals import handovers
@@ -29,14 +30,16 @@ class Status:
     inactive: dict[str, str]
     handovers: dict[str, int]
 
+    def table(self) -> str:
+        """One line for each part."""
+        states = dict.fromkeys(self.active, "on")
+        states.update((name, f"off: {reason}") for name, reason in self.inactive.items())
+        width = max(map(len, states))
+        return "\n".join(f"  {name:{width}}  {state}" for name, state in states.items())
+
     def __str__(self) -> str:
         torch = f"torch {self.torch_version or 'is not imported'}"
-        lines = [f"fastfx is {'on' if self.installed else 'off'}; {torch}"]
-        states = dict.fromkeys(self.active, "on") | {
-            name: f"off: {reason}" for name, reason in self.inactive.items()
-        }
-        width = max(map(len, states), default=0)
-        lines += [f"  {name:{width}}  {state}" for name, state in states.items()]
+        lines = [f"fastfx is {'on' if self.installed else 'off'}; {torch}", self.table()]
         if self.handovers:
             lines.append("calls handed over to PyTorch")
             lines += [f"  {count:9,}  {name}" for name, count in self.handovers.items()]
@@ -98,6 +101,8 @@ class _Switch:
 
     def obstacle(self, part: Part) -> str | None:
         if not self.installed:
+            if autoload.is_requested() and not self.touched:
+                return autoload.obstacle() or "waits for torch to be imported"
             return "install() is not in effect"
         for module in part.upstream:
             if not self.watcher.is_imported(module):

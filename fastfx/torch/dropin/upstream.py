@@ -16,7 +16,14 @@ FINGERPRINTS = Path(__file__).with_name("fingerprints.txt")
 Release = tuple[int, ...]
 
 # Decorators that put no function of their own around the one that they decorate.
-_TRANSPARENT = ("@compatibility", "@property", "@staticmethod", "@classmethod", "@overload")
+_TRANSPARENT = (
+    "@compatibility",
+    "@property",
+    "@staticmethod",
+    "@classmethod",
+    "@overload",
+    "@functools.wraps",
+)
 
 
 class Unsupported(Exception):

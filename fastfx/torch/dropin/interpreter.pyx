@@ -1,0 +1,123 @@
+"""Interpreter's work between one operator and the next.
+
+The methods that run a node (`call_function` and the others) stay PyTorch's, so that tracebacks and
+warnings from operators point where they always did.
+"""
+
+from logging import DEBUG
+from types import SimpleNamespace
+
+from torch._C import _fx_map_arg
+from torch.fx import config
+from torch.fx import interpreter as upstream
+from torch.fx import traceback as context
+
+from cpython.exc cimport PyErr_CheckSignals
+
+from fastfx.torch.dropin.originals cimport Guard, Original, original
+
+cdef Original INIT = original("torch.fx.interpreter:Interpreter.__init__")
+cdef Original RUN = original("torch.fx.interpreter:Interpreter.run")
+cdef Original RUN_NODE = original("torch.fx.interpreter:Interpreter.run_node")
+cdef Guard PLAIN_STEPS = Guard(
+    "torch.fx.interpreter:Interpreter._set_current_node",
+    "torch.fx.interpreter:Interpreter.fetch_args_kwargs_from_env",
+    "torch.fx.interpreter:Interpreter.map_nodes_to_values",
+    "torch.fx.traceback:set_current_meta",
+)
+
+
+def init(self, module, garbage_collect_values=True, graph=None):
+    INIT.function(self, module, False, graph)
+    self.garbage_collect_values = garbage_collect_values
+    if garbage_collect_values:
+        self.user_to_last_uses = last_uses(self.graph)
+
+
+cdef dict last_uses(graph):
+    """For each node, the values that nothing after it reads."""
+    cdef dict dying = {}
+    cdef set seen = set()
+    for node in reversed(graph.nodes):
+        PyErr_CheckSignals()
+        values = [value for value in node._input_nodes if value not in seen]
+        if values:
+            seen.update(values)
+            dying[node] = values
+    return dying
+
+
+def run(self, *args, initial_env=None, enable_io_processing=True):
+    if not config.disable_progress:
+        return RUN.hand_over()(
+            self, *args, initial_env=initial_env, enable_io_processing=enable_io_processing
+        )
+    self.env = {} if initial_env is None else initial_env
+    self.args_iter = iter(self.graph.process_inputs(*args) if enable_io_processing else args)
+    # Subclasses replace `env` and the rest as they go, so each is looked up when it is needed.
+    for node in self.graph.nodes:
+        if node in self.env:
+            continue
+        try:
+            self.env[node] = self.run_node(node)
+        except Exception as error:
+            explain(self, node, error)
+        if self.garbage_collect_values:
+            for value in self.user_to_last_uses.get(node, ()):
+                del self.env[value]
+        if node.op == "output":
+            result = self.env[node]
+            return self.graph.process_outputs(result) if enable_io_processing else result
+
+
+cdef class Failure:
+    """Raises an error again when called. Unlike a closure, it lets go of the error as it does."""
+
+    cdef object error
+
+    def __cinit__(self, error):
+        self.error = error
+
+    def __call__(self, node):
+        error, self.error = self.error, None
+        raise error
+
+
+cdef explain(interpreter, node, error):
+    """Raise a node's error with PyTorch's account of it, by replaying it in PyTorch's loop."""
+    replay = SimpleNamespace(
+        graph=SimpleNamespace(nodes=[node]),
+        run_node=Failure(error),
+        name=interpreter.name,
+        module=interpreter.module,
+        extra_traceback=interpreter.extra_traceback,
+    )
+    RUN.hand_over()(replay, enable_io_processing=False)
+
+
+def run_node(self, n):
+    if upstream.log.isEnabledFor(DEBUG) or not PLAIN_STEPS.holds(self):
+        return RUN_NODE.hand_over()(self, n)
+    if context.should_preserve_node_meta:
+        with context.set_current_meta(n, f"Interpreter_{self.__class__.__name__}"):
+            return evaluate(self, n)
+    return evaluate(self, n)
+
+
+cdef evaluate(interpreter, node):
+    args, kwargs = operands(interpreter, node)
+    return getattr(interpreter, node.op)(node.target, args, kwargs)
+
+
+cdef operands(interpreter, node):
+    env = interpreter.env
+    if type(env) is dict:
+        load = env.__getitem__
+        try:
+            args, kwargs = _fx_map_arg(node.args, load), _fx_map_arg(node.kwargs, load)
+            if isinstance(args, tuple) and isinstance(kwargs, dict):
+                return args, kwargs
+        except KeyError:
+            pass  # PyTorch's method has the words for it.
+    RUN_NODE.hand_over()
+    return interpreter.fetch_args_kwargs_from_env(node)

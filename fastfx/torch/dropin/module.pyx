@@ -1,0 +1,116 @@
+"""GraphModule.recompile, less the call to `compile()`, which is most of its cost."""
+
+import sys
+from functools import cache
+from types import CodeType, FunctionType
+
+from torch.fx import graph_module as upstream
+from torch.fx.experimental import _config as config
+from torch.fx.graph import _PyTreeCodeGen
+
+from fastfx.torch.dropin.forward import PendingForward
+from fastfx.torch.dropin.part import Unsupported
+from fastfx.torch.dropin.parts.module import MODULE
+
+from fastfx.torch.dropin.originals cimport Guard, Original, original
+
+cdef Original RECOMPILE = original("torch.fx.graph_module:GraphModule.recompile")
+cdef Original FROM_SOURCE = original("torch.fx.graph_module:_forward_from_src")
+cdef Original FROM_SOURCE_IN_DYNAMO = original(
+    "torch._dynamo.convert_frame:fx_forward_from_src_skip_result"
+)
+cdef Guard PLAIN_COMPILER = Guard(
+    "torch.fx.graph_module:_method_from_src", "torch.fx.graph_module:_exec_with_source"
+)
+cdef Guard PLAIN_MODULE = Guard(
+    "torch.fx.graph_module:GraphModule.recompile",
+    "torch.fx.graph_module:GraphModule._recompile_submodules",
+)
+
+
+def recompile(self):
+    if config.enrich_profiler_metadata:
+        return RECOMPILE.hand_over()(self)
+    keep_specs(self)
+    code = self._graph.python_code(root_module="self", record_func=False)
+    adopt(self, code)
+    self._recompile_submodules()
+    type(self).__call__ = new_call()
+    return code
+
+
+def refresh(module):
+    """Do what `module.recompile()` does, at fastfx's speed, whether or not it is installed."""
+    if not is_known() or config.enrich_profiler_metadata or not PLAIN_MODULE.holds(module):
+        module.recompile()
+        return
+    keep_specs(module)
+    adopt(module, module._graph.python_code("self"))
+    for child in module.children():
+        if isinstance(child, upstream.GraphModule):
+            refresh(child)
+    type(module).__call__ = new_call()
+
+
+@cache
+def is_known():
+    """Whether this torch's `recompile` is one that fastfx knows."""
+    try:
+        MODULE.recognise()
+    except Unsupported:
+        return False
+    return True
+
+
+cdef keep_specs(module):
+    codegen = module._graph._codegen
+    if isinstance(codegen, _PyTreeCodeGen):
+        module._in_spec = codegen.pytree_info.in_spec
+        module._out_spec = codegen.pytree_info.out_spec
+
+
+cdef adopt(module, code):
+    """Make generated code the module's own."""
+    module._code = code.src
+    module._lineno_map = code._lineno_map
+    module._prologue_start = code._prologue_start
+    cls = type(module)
+    cls.forward = new_forward(module, code.globals, getattr(module._graph, "_co_fields", {}))
+    own = vars(cls)
+    if "_wrapped_call" not in own:
+        cls._wrapped_call = upstream._WrappedCall(cls, cls.__call__ if "__call__" in own else None)
+
+
+cdef new_forward(module, scope, place):
+    source = module._code
+    from_source = upstream._forward_from_src
+    underlying, prepare = from_source, None
+    if from_source is FROM_SOURCE_IN_DYNAMO.function:
+        # While Dynamo compiles, it wraps PyTorch's function to mark the code as not for tracing.
+        dynamo = sys.modules[FROM_SOURCE_IN_DYNAMO.module]
+        underlying, prepare = dynamo.original_forward_from_src, dynamo.skip_code
+    if (
+        underlying is FROM_SOURCE.function
+        and PLAIN_COMPILER.functions_hold()
+        and can_wait(source)
+        and type(scope) is dict
+    ):
+        # The name is taken now, so that files are numbered as they would have been.
+        filename = upstream._loader.cache(source, scope, place)
+        return PendingForward(type(module), source, filename, scope.copy(), prepare)
+    FROM_SOURCE.hand_over()
+    return from_source(source, scope, place)
+
+
+cdef bint can_wait(source) except -1:
+    """Statements above the function, such as calls to `fx.wrap`, have effects that are due now."""
+    return type(source) is str and source[:256].lstrip().startswith("def forward(")
+
+
+cdef new_call():
+    """A new copy of the `__call__` that PyTorch's `recompile` defines."""
+    for constant in RECOMPILE.function.__code__.co_consts:
+        if isinstance(constant, CodeType) and constant.co_name == "call_wrapped":
+            call = FunctionType(constant, vars(upstream))
+            call.__annotations__ = dict.fromkeys(("self", "args", "kwargs", "return"), "Any")
+            return call

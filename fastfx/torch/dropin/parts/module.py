@@ -1,0 +1,40 @@
+"""GraphModule: its source is made at once, and compiled when `forward` is first wanted."""
+
+from fastfx.torch.dropin.part import Part, Patch
+
+
+def _apply(patch: Patch) -> None:
+    from torch.fx import GraphModule
+
+    from fastfx.torch.dropin import module
+
+    patch.method(GraphModule, "recompile", module.recompile)
+
+
+def _apply_under_dynamo(patch: Patch) -> None:
+    """Nothing to edit: `recompile` accepts Dynamo's own wrapper once it has been recognised."""
+
+
+MODULE = Part(
+    "module",
+    {
+        "torch.fx.graph_module": [
+            "GraphModule.recompile",
+            "GraphModule._recompile_submodules",
+            "_EvalCacheLoader",
+            "_exec_with_source",
+            "_forward_from_src",
+            "_method_from_src",
+        ]
+    },
+    _apply,
+)
+PARTS = [
+    MODULE,
+    Part(
+        "module under dynamo",
+        {"torch._dynamo.convert_frame": ["fx_forward_from_src_skip_result"]},
+        _apply_under_dynamo,
+        needs=["module"],
+    ),
+]

@@ -1,0 +1,171 @@
+"""The way from a call on a proxy to a new node, and the metadata that the node is given."""
+
+import copy
+import linecache
+import sys
+from collections import OrderedDict
+from functools import lru_cache
+from logging import DEBUG
+from traceback import FrameSummary, StackSummary
+from types import SimpleNamespace
+
+import torch
+from torch.fx import proxy as upstream
+from torch.fx import traceback as context
+from torch.utils._traceback import CapturedTraceback
+
+from fastfx.torch.dropin.operands cimport records_whole_stack, sole_tracer
+from fastfx.torch.dropin.originals cimport Guard, Original, original
+
+cdef Original CREATE_NODE = original("torch.fx.proxy:TracerBase.create_node")
+cdef Original CREATE_PROXY = original("torch.fx.proxy:TracerBase.create_proxy")
+cdef Original TORCH_FUNCTION = original("torch.fx.proxy:Proxy.__torch_function__")
+cdef Guard PLAIN_FILTER = Guard("torch.fx.proxy:TracerBase._filter_traceback_frames")
+
+cdef tuple RARE_CALLEES = (torch._C.ScriptMethod, torch._ops.HigherOrderOperator)
+# Lets PyTorch's `create_proxy` reject arguments that have been converted already.
+cdef object NO_CONVERSION = SimpleNamespace(create_arg=lambda value: value)
+
+
+def torch_function(cls, orig_method, types, args=None, kwargs=None):
+    args, kwargs = args or (), kwargs or {}
+    tracer = None if isinstance(orig_method, RARE_CALLEES) else sole_tracer(cls, args, kwargs)
+    if not isinstance(tracer, upstream.TracerBase) or needs_frames(tracer):
+        return TORCH_FUNCTION.hand_over().__func__(cls, orig_method, types, args, kwargs)
+    if torch.overrides.is_tensor_method_or_property(orig_method):
+        return tracer.create_proxy("call_method", orig_method.__name__, args, kwargs)
+    name = tracer.graph._target_to_str(orig_method.__name__)
+    return tracer.create_proxy("call_function", orig_method, args, kwargs, name=name)
+
+
+def create_proxy(
+    self, kind, target, args, kwargs, name=None, type_expr=None, proxy_factory_fn=None
+):
+    if needs_frames(self):
+        return CREATE_PROXY.hand_over()(
+            self, kind, target, args, kwargs, name, type_expr, proxy_factory_fn
+        )
+    args = self.create_arg(args)
+    kwargs = self.create_arg(kwargs)
+    if not isinstance(args, tuple) or not isinstance(kwargs, dict):
+        return CREATE_PROXY.hand_over()(NO_CONVERSION, kind, target, args, kwargs)
+    node = self.create_node(kind, target, args, kwargs, name, type_expr)
+    return proxy_factory_fn(node) if proxy_factory_fn else self.proxy(node)
+
+
+def create_node(self, kind, target, args, kwargs, name=None, type_expr=None):
+    cdef bint preserving = context.has_preserved_node_meta()
+    if (
+        self.check_mutable_operations
+        or needs_frames(self)
+        or upstream.log.isEnabledFor(DEBUG)
+        or (preserving and upstream.annotation_log.isEnabledFor(DEBUG))
+    ):
+        return CREATE_NODE.hand_over()(self, kind, target, args, kwargs, name, type_expr)
+    node = self.graph.create_node(kind, target, args, kwargs, name, type_expr)
+    scope = self.scope
+    self.node_name_to_scope[node.name] = (scope.module_path, scope.module_type)
+    if preserving:
+        inherit_meta(node, context.get_current_meta())
+    elif self.module_stack:
+        node.meta["nn_module_stack"] = shallow_copy(self.module_stack)
+    if self.record_stack_traces and not node.stack_trace:
+        frames = forward_frames()
+        if frames:
+            node.stack_trace = formatted(frames)
+    return node
+
+
+cdef bint needs_frames(tracer) except -1:
+    """Whether the stack that the tracer records could show PyTorch's own frames."""
+    return tracer.record_stack_traces and (
+        records_whole_stack(tracer) or not PLAIN_FILTER.holds(tracer)
+    )
+
+
+cdef shallow_copy(value):
+    """`copy.copy`, with short cuts for what metadata mostly is."""
+    cls = type(value)
+    if cls is tuple or cls is str or cls is int:
+        return value
+    if cls is dict or cls is list or (cls is OrderedDict and not value.__dict__):
+        return value.copy()
+    return copy.copy(value)
+
+
+cdef inherit_meta(node, current):
+    """Give a node the metadata of the node that is being retraced."""
+    meta = node.meta
+    stack = current.get("stack_trace")
+    if stack:
+        node.stack_trace = stack
+        if context.GRADIENT_ACC_SPECIAL_STACK in stack:
+            meta["is_gradient_acc"] = meta["autograd_backward"] = True
+    for key in upstream._COPY_META_FIELDS:
+        if key in current:
+            meta[key] = shallow_copy(current[key])
+    number = upstream._get_seq_nr(node.name)
+    if number is not None:
+        meta["seq_nr"] = number
+    replayed = context.get_current_replay_node()
+    if replayed is not None:
+        meta["is_functional_regenerated"] = True
+        for key in ("custom", "stack_trace"):
+            if key in replayed.meta:
+                meta[key] = replayed.meta[key]
+    if current.get("autograd_backward"):
+        meta["autograd_backward"] = True
+
+
+cdef tuple forward_frames():
+    """The user's frames on the stack, outermost first: file, line number, function and text."""
+    # PyTorch imports this at the same moment, and no earlier, because it is slow to import.
+    from torch.fx.experimental.symbolic_shapes import uninteresting_files
+
+    uninteresting = uninteresting_files()
+    return tuple([
+        (file, number, function, linecache.getline(file, number))
+        for file, number, function in candidate_frames()
+        if file not in uninteresting
+    ])
+
+
+cdef inline bint is_candidate(str file, str function, anchors) except -1:
+    return (
+        function == "forward"
+        or file.endswith("torch/__init__.py")
+        or (len(anchors) != 0 and (file, function) in anchors)
+    )
+
+
+cdef list candidate_frames():
+    """PyTorch describes every frame and then keeps a few. This describes only those few."""
+    anchors = upstream._STACK_TRACE_ANCHORS
+    code_cache = getattr(sys.modules.get("torch._inductor.codecache"), "PyCodeCache", None)
+    from_inductor = getattr(code_cache, "linemaps", ())
+    cdef list frames = []
+    frame = sys._getframe()
+    while frame is not None:
+        code = frame.f_code
+        file = code.co_filename
+        if file in from_inductor:
+            # PyTorch's capture adds the frames that Inductor's code was generated from.
+            return [
+                (each.filename, each.lineno, each.name)
+                for each in CapturedTraceback.extract().summary()
+                if is_candidate(each.filename, each.name, anchors)
+            ]
+        if is_candidate(file, code.co_name, anchors):
+            frames.append((file, frame.f_lineno, code.co_name))
+        frame = frame.f_back
+    frames.reverse()
+    return frames
+
+
+def format_frames(tuple frames):
+    summary = [FrameSummary(file, number, function) for file, number, function, _ in frames]
+    return "".join(StackSummary.from_list(summary).format()).strip()
+
+
+# A line's text is in the key, so a file that has been reloaded is formatted anew.
+cdef object formatted = lru_cache(maxsize=4096)(format_frames)
