@@ -98,3 +98,19 @@ def test_bfloat16_is_float32_rounded(op_type):
             else:
                 assert identical(ours, narrow), (node, ours, wide)
             assert ours.dtype != np.float32 or "Cast" in op_type or op_type == "ConstantOfShape"
+
+
+def as_in_a_file(x):
+    """Return equal values, unaligned and in Fortran order, like a transposed mapped weight."""
+    if x is None or x.dtype == object:
+        return x
+    return np.frombuffer(b"\0" + x.T.tobytes(), x.dtype, offset=1).reshape(x.T.shape).T
+
+
+@pytest.mark.parametrize("op_type", [name for name in sorted(KERNELS) if versions(name)])
+def test_memory_layout_does_not_matter(op_type):
+    opset = versions(op_type)[-1]
+    for node, expected in evaluated(op_type, opset, element_types(op_type, opset), 12):
+        results = run_kernel(dataclasses.replace(node, inputs=[*map(as_in_a_file, node.inputs)]))
+        for ours, plain in zip(results, expected, strict=True):
+            assert agree(node, ours, plain), (node, ours, plain)
