@@ -5,15 +5,26 @@ from types import ModuleType
 
 
 class FastfxError(Exception):
-    """Something that a user can put right, with a message that names the cause."""
+    """A failure whose message names its cause. The command line prints it as one line."""
+
+
+class GraphError(FastfxError, RuntimeError):
+    """A graph is malformed, or an edit would make it so."""
+
+
+class MissingExtraError(FastfxError, ImportError):
+    """An optional dependency is needed and is not installed."""
 
 
 def require(extra: str) -> ModuleType:
-    """Import the package of an extra, "torch" or "onnx", or say how to install it."""
+    """Import `torch` or `onnx`, or say how to install it."""
     try:
         return importlib.import_module(extra)
     except ModuleNotFoundError as error:
         if error.name != extra:
             raise
-        message = f'this needs {extra}: run pip install ".[{extra}]" in the fastfx checkout'
-        raise FastfxError(message) from None
+        raise MissingExtraError(
+            f"this needs {extra}, which is not installed: run `pip install {extra}`, "
+            f'or `pip install ".[{extra}]"` in a clone of fastfx',
+            name=extra,
+        ) from None

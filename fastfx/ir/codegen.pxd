@@ -1,0 +1,1 @@
+cdef tuple generate(graph, codegen, str root_module, conventions)

@@ -1,0 +1,445 @@
+"""Python source for a graph: one line a node, which also drops the values last used on it."""
+
+cimport cython
+from cpython.exc cimport PyErr_CheckSignals
+from libc.math cimport isnan, signbit
+
+from fastfx.ir.arguments cimport check_depth
+from fastfx.ir.edit cimport check_target
+from fastfx.ir.flow cimport Flow, position
+from fastfx.ir.layout cimport (
+    CALL_FUNCTION, CALL_METHOD, CALL_MODULE, OUTPUT, PLACEHOLDER, Host, NodeBase, Op, as_node,
+)
+from fastfx.ir.names cimport Stem, claim_name, parse_name
+from fastfx.ir.positions cimport Positions, position_in
+from fastfx.ir.uses cimport user_count
+
+import functools
+import inspect
+import operator
+
+from fastfx.errors import GraphError
+from fastfx.ir.layout import Unusual
+from fastfx.ir.spelling import Spelling, is_plain_name
+
+# How calls of the operator module are written: the text before each operand, and after the last.
+cdef dict EXPRESSIONS = {
+    "getitem": ("", "[", "]"),
+    "neg": ("-", ""),
+    "pos": ("+", ""),
+    "invert": ("~", ""),
+}
+cdef dict STATEMENTS = {"setitem": ("", "[", "] = ", "")}
+for word, symbol in {
+    "add": "+", "sub": "-", "mul": "*", "matmul": "@", "truediv": "/", "floordiv": "//",
+    "mod": "%", "pow": "**", "lshift": "<<", "rshift": ">>", "and_": "&", "or_": "|", "xor": "^",
+}.items():
+    EXPRESSIONS[word] = ("", f" {symbol} ", "")
+    STATEMENTS[f"i{word.rstrip('_')}"] = ("", f" {symbol}= ", "")
+for word, symbol in dict(eq="==", ne="!=", lt="<", le="<=", gt=">", ge=">=").items():
+    EXPRESSIONS[word] = ("", f" {symbol} ", "")
+
+
+@functools.lru_cache(64)
+def parameters_of(function):
+    return frozenset(inspect.signature(function).parameters)
+
+
+cdef str call_hook(method, tuple args, dict optional):
+    """Call a method of the code generator, with those of the keywords that it declares."""
+    declared = parameters_of(getattr(method, "__func__", method))
+    return method(*args, **{key: value for key, value in optional.items() if key in declared})
+
+
+@cython.final
+cdef class Callee:
+    """How calls of one function are written."""
+
+    cdef str name  # None until a call needs it
+    cdef tuple template  # None unless it has an operator
+    cdef bint is_statement
+    cdef bint binds_tightly  # a signed first operand needs parentheses
+
+    def __cinit__(self, target):
+        if getattr(target, "__module__", None) == "_operator":
+            word = getattr(target, "__name__", None)
+            self.is_statement = word in STATEMENTS
+            self.template = STATEMENTS.get(word) or EXPRESSIONS.get(word)
+            self.binds_tightly = target is operator.pow or target is operator.getitem
+
+
+@cython.final
+cdef class Writer:
+    cdef Flow flow
+    cdef Host host
+    cdef object codegen, spelling
+    cdef str root_module
+    cdef set used
+    cdef dict counts, reserved
+    cdef list names  # by position; None until claimed
+    cdef Positions targets
+    cdef list callees  # by position in `targets`
+    cdef list text  # the pieces of the body
+    cdef list line_owners  # for each line of the body, its node's position
+    cdef list parameters
+    cdef str returns
+    cdef dict wrapped
+
+    def __init__(self, Flow flow not None, codegen, str root_module not None, conventions):
+        self.flow, self.host = flow, flow.host
+        self.codegen, self.root_module = codegen, root_module
+        self.used, self.counts, self.reserved = set(), {}, conventions.reserved_names
+        self.names = [None] * flow.size
+        self.targets, self.callees = Positions(), []
+        self.text, self.line_owners, self.parameters = [], [], []
+        self.returns, self.wrapped = "", {}
+        self.spelling = Spelling(conventions, self.claim, self.host.exact)
+
+    cdef int deviate(self) except -1:
+        """See spelling.py."""
+        if self.host.exact:
+            raise Unusual
+        return 0
+
+    cpdef str claim(self, hint, owner):
+        cdef Stem stem = parse_name(hint if type(hint) is str else str(hint))
+        if not stem.ordinary:
+            self.deviate()
+        return claim_name(stem, self.used, self.counts, self.reserved, owner)
+
+    cdef str name_of(self, Py_ssize_t i):
+        name = self.names[i]
+        if name is None:
+            node = self.flow.nodes[i]
+            name = self.claim(as_node(self.host, node).name, node)
+            if self.flow.ops[i] != PLACEHOLDER and <str>name == self.root_module:
+                self.deviate()
+                name = self.claim(name, node)
+            self.names[i] = name
+        return <str>name
+
+    # Values
+
+    cpdef str render(self, value):
+        cdef list outer = self.text
+        self.text = []
+        try:
+            self.write_value(value, 0, False)
+            return "".join(self.text)
+        finally:
+            self.text = outer
+
+    cdef int write_value(self, value, int depth, bint nested) except -1:
+        """`nested`: inside a dict or a named tuple, where torch.fx only knows `repr`."""
+        cls = type(value)
+        cdef Py_ssize_t found
+        if cls is int or cls is bool or value is None:
+            self.text.append(repr(value))
+        elif cls is float and not (isnan(<double>value) and signbit(<double>value)):
+            self.text.append(repr(value))
+        elif cls is str:
+            if self.host.exact and "# COUNTER: " in <str>value:
+                raise Unusual  # torch.fx drops a line that holds its marker
+            self.text.append(repr(value))
+        elif (found := position(self.flow, value)) >= 0:
+            self.text.append(self.name_of(found))
+        else:
+            check_depth(depth)
+            self.write_compound(value, depth + 1, nested)
+        return 0
+
+    cdef int write_compound(self, value, int depth, bint nested) except -1:
+        if isinstance(value, list):
+            self.write_items("[", value, "]", depth, nested)
+        elif isinstance(value, tuple):
+            if type(value) is not tuple and hasattr(value, "_fields"):
+                if nested:
+                    self.deviate()
+                self.text.append(self.spelling.function(type(value)))
+                nested = True
+            self.write_items("(", value, ",)" if len(value) == 1 else ")", depth, nested)
+        elif type(value) is slice:
+            self.write_items("slice(", (value.start, value.stop, value.step), ")", depth, nested)
+        elif isinstance(value, dict):
+            self.write_dict(value, depth)
+        else:
+            self.text.append(self.spelling.constant(value, nested))
+        return 0
+
+    cdef int write_items(self, str opening, items, str closing, int depth, bint nested) except -1:
+        cdef str separator = opening
+        for item in items:
+            self.text.append(separator)
+            self.write_value(item, depth, nested)
+            separator = ", "
+        if separator is opening:
+            self.text.append(opening)
+        self.text.append(closing)
+        return 0
+
+    cdef int write_dict(self, items, int depth) except -1:
+        cdef str separator = ""
+        if type(items) is not self.host.dict_type and type(items) is not dict:
+            self.deviate()
+        self.text.append("{")
+        for key, item in items.items():
+            self.text.append(separator)
+            self.write_value(key, depth, True)
+            self.text.append(": ")
+            self.write_value(item, depth, True)
+            separator = ", "
+        self.text.append("}")
+        return 0
+
+    cdef str receiver(self, value, bint of_attribute):
+        """`-2 ** x` and `2.real` do not mean what they seem to."""
+        cdef str text = self.render(value)
+        if text.startswith("-") or of_attribute and type(value) is int:
+            self.deviate()
+            return f"({text})"
+        return text
+
+    cdef int write_arguments(self, Py_ssize_t i, Py_ssize_t first) except -1:
+        cdef tuple args = <tuple>self.flow.args[i]
+        cdef str separator = "("
+        cdef Py_ssize_t k
+        for k in range(first, len(args)):
+            self.text.append(separator)
+            self.write_value(args[k], 0, False)
+            separator = ", "
+        kwargs = self.flow.kwargs[i]
+        if kwargs is not self.host.no_kwargs:
+            for key, value in kwargs.items():
+                self.text.append(separator)
+                self.write_keyword(key, value)
+                separator = ", "
+        self.text.append(")" if len(separator) == 2 else "()")
+        return 0
+
+    cdef int write_keyword(self, key, value) except -1:
+        if is_plain(key):
+            self.text.append(key)
+            self.text.append(" = ")
+            return self.write_value(value, 0, False)
+        self.deviate()
+        self.text.append("**")
+        return self.write_dict({key: value}, 0)
+
+    # Nodes
+
+    cdef int write_target(self, Py_ssize_t i, str annotation) except -1:
+        self.text.append(self.name_of(i))
+        self.text.append(f" : {annotation} = " if annotation else " = ")
+        return 0
+
+    cdef Callee callee_for(self, target):
+        cdef Py_ssize_t found = position_in(self.targets, target)
+        if found >= 0:
+            return <Callee>self.callees[found]
+        check_target("call_function", target)
+        if self.host.exact and getattr(target, "_boxed_arg_indices", None):
+            raise Unusual
+        cdef Callee callee = Callee(target)
+        self.targets.append(target)
+        self.callees.append(callee)
+        return callee
+
+    cdef bint write_operator(self, Py_ssize_t i, Callee callee, str annotation) except -1:
+        """Return False, having written nothing, if the call cannot take the operator's form."""
+        cdef tuple args = <tuple>self.flow.args[i], template = callee.template
+        cdef Py_ssize_t k
+        if len(args) != len(template) - 1 or self.flow.kwargs[i]:
+            return False
+        cdef Py_ssize_t subject = position(self.flow, args[0])
+        if callee.is_statement and subject < 0:
+            return False
+        if not callee.is_statement:
+            self.write_target(i, annotation)
+        for k in range(len(args)):
+            self.text.append(template[k])
+            if k == 0 and subject < 0 and callee.binds_tightly:
+                self.text.append(self.receiver(args[0], False))
+            else:
+                self.write_value(args[k], 0, False)
+        self.text.append(template[len(args)])
+        if callee.is_statement:
+            self.text.append(";  ")
+            self.write_target(i, annotation)
+            self.text.append(self.name_of(subject))
+        return True
+
+    cdef int write_call(self, Py_ssize_t i, str annotation) except -1:
+        target = self.flow.targets[i]
+        cdef tuple args = <tuple>self.flow.args[i]
+        cdef Callee callee = self.callee_for(target)
+        if callee.template is not None:
+            if self.write_operator(i, callee, annotation):
+                return 0
+            self.deviate()
+        if callee.name is None:
+            callee.name = self.spelling.function(target)
+        self.write_target(i, annotation)
+        if target is builtin_getattr:
+            if len(args) == 2 and is_plain(args[1]) and not self.flow.kwargs[i]:
+                self.text.append(f"{self.receiver(args[0], True)}.{args[1]}")
+                return 0
+            if len(args) <= 2:
+                self.deviate()
+        self.text.append(callee.name)
+        self.write_arguments(i, 0)
+        meta = as_node(self.host, self.flow.nodes[i]).meta
+        if type(meta) is not dict or <dict>meta:
+            if self.host.exact and "boxed_arg_indices" in meta:
+                raise Unusual
+            if meta.get("is_wrapped"):
+                self.wrapped[callee.name] = None
+        return 0
+
+    cdef int write_attribute(self, str base, path) except -1:
+        if is_plain(path):
+            self.text.append(base)
+            self.text.append(".")
+            self.text.append(path)
+        else:
+            self.text.append(self.spelling.attribute(base, path))
+        return 0
+
+    cdef int write_release(self, Py_ssize_t i) except -1:
+        """Set to None the inputs that nothing later needs, and the result if nothing uses it."""
+        cdef Flow flow = self.flow
+        cdef Py_ssize_t edge
+        cdef str separator = ";  "
+        for edge in range(flow.input_start[i], flow.input_start[i + 1]):
+            if flow.last_user[flow.inputs[edge]] == i:
+                self.text.append(separator)
+                self.text.append(self.name_of(flow.inputs[edge]))
+                separator = " = "
+        if not user_count(self.host, as_node(self.host, flow.nodes[i])):
+            self.text.append(separator)
+            self.text.append(self.name_of(i))
+            separator = " = "
+        self.text.append("\n    " if separator == ";  " else " = None\n    ")
+        self.line_owners.append(i)
+        return 0
+
+    cdef int write_lines(self, Py_ssize_t i, str lines) except -1:
+        for line in lines.split("\n"):
+            self.text.append(f"{line}\n    ")
+            self.line_owners.append(i)
+        return 0
+
+    cdef int write_placeholder(self, Py_ssize_t i, str annotation) except -1:
+        target = self.flow.targets[i]
+        cdef tuple args = <tuple>self.flow.args[i]
+        cdef str default = f" = {self.render(args[0])}" if args else ""
+        cdef str name = self.name_of(i), bare = self.spelling.parameter(target)
+        if bare is None:
+            bare = name
+            target = "*" * min(2, len(target) - len(target.lstrip("*"))) + name
+        self.parameters.append(f"{target}{' : ' if annotation else ''}{annotation}{default}")
+        return 0 if bare == name else self.write_lines(i, f"{name} = {bare}")
+
+    cdef int write_output(self, Py_ssize_t i, str annotation) except -1:
+        """A code generator may call `repr` on the result, so nodes lend it their code names."""
+        cdef Flow flow = self.flow
+        cdef Py_ssize_t edge
+        cdef NodeBase node
+        cdef list lent = []
+        if not flow.args[i]:
+            raise GraphError("the output node has no argument")
+        if annotation:
+            self.returns = f" -> {annotation}"
+        try:
+            for edge in range(flow.input_start[i], flow.input_start[i + 1]):
+                node = as_node(self.host, flow.nodes[flow.inputs[edge]])
+                if node._repr_fn is not None or node.name is not self.names[flow.inputs[edge]]:
+                    lent.append((node, node._repr_fn))
+                    node._repr_fn = self.render
+            optional = {"descs": None, "repr_fn": self.render}
+            lines = call_hook(self.codegen.generate_output, (flow.args[i][0],), optional)
+        finally:
+            for borrower, own in lent:
+                as_node(self.host, borrower)._repr_fn = own
+        return self.write_lines(i, lines)
+
+    cdef int write_node(self, Py_ssize_t i) except -1:
+        cdef Op op = self.flow.ops[i]
+        cdef NodeBase node = as_node(self.host, self.flow.nodes[i])
+        target, type_expr = self.flow.targets[i], node.type
+        if type(node) is not self.host.node_type:
+            self.deviate()
+        if op > OUTPUT:
+            raise GraphError(f"{node} has the unknown op {node.op!r}")
+        if op != CALL_FUNCTION and type(target) is not str:
+            check_target(node.op, target)
+        cdef str annotation = "" if type_expr is None else self.spelling.annotation(type_expr)
+
+        if op == PLACEHOLDER:
+            return self.write_placeholder(i, annotation)
+        if op == OUTPUT:
+            return self.write_output(i, annotation)
+        if op == CALL_FUNCTION:
+            self.write_call(i, annotation)
+        elif op == CALL_METHOD:
+            if not self.flow.args[i]:
+                raise GraphError(f"{node} has no object to call {target} on")
+            self.write_target(i, annotation)
+            self.write_attribute(self.receiver(self.flow.args[i][0], True), target)
+            self.write_arguments(i, 1)
+        else:
+            self.write_target(i, annotation)
+            self.write_attribute(self.root_module, target)
+            if op == CALL_MODULE:
+                self.write_arguments(i, 0)
+        return self.write_release(i)
+
+    cdef str body(self):
+        cdef Py_ssize_t i
+        for i in range(self.flow.size):
+            self.write_node(i)
+            if i % 4096 == 0:
+                PyErr_CheckSignals()
+        if not self.text:
+            self.deviate()
+            self.write_lines(0, "pass")
+        self.line_owners.append(self.flow.size - 1)
+        cdef str body = "".join(self.text)
+        transform = self.codegen._body_transformer
+        if transform:
+            self.deviate()
+            lines = [f"{line}\n" for line in body.split("\n    ")[:-1]]
+            body = "".join(transform(lines)).lstrip("\n").replace("\n", "\n    ")
+            self.line_owners = []
+        return body
+
+
+cdef object builtin_getattr = getattr
+cdef set plain_names = set()
+
+
+cdef bint is_plain(name) except -1:
+    """`is_plain_name`, with a bounded memory of the answer yes."""
+    if type(name) is str and name in plain_names:
+        return True
+    if not is_plain_name(name):
+        return False
+    if len(plain_names) < 4096:
+        plain_names.add(name)
+    return True
+
+
+cdef tuple generate(graph, codegen, str root_module, conventions):
+    """Return the fields of a PythonCode."""
+    cdef Writer writer = Writer(Flow(graph), codegen, root_module, conventions)
+    try:
+        body = writer.body()
+        wraps = "\n".join([conventions.wrap_statement(name) for name in writer.wrapped])
+        for name, value in codegen.additional_globals():
+            writer.spelling.reference(name, value)
+        signature = (writer.parameters, writer.returns)
+        head = call_hook(codegen.gen_fn_def, signature, {"expanded_def": False})
+        line_map = dict(enumerate(writer.line_owners, head.count("\n") + 1))
+        source = f"\n{wraps}\n\n{head}\n    {body}"
+        return source, writer.spelling.globals, line_map, wraps.count("\n") + 4
+    finally:
+        writer.spelling = None  # it refers back to the writer, which holds the whole graph

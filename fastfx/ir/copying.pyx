@@ -1,0 +1,113 @@
+"""Copying nodes and graphs, without recursion.
+
+`direct` says that nobody has overridden the graph's `create_node` or `node_copy`, so that typed
+code may stand in for them.
+"""
+
+from cpython.exc cimport PyErr_CheckSignals
+
+from fastfx.ir.arguments cimport map_nodes, rebuild
+from fastfx.ir.edit cimport create_node, fits
+from fastfx.ir.layout cimport (
+    OUTPUT, GraphState, Host, NodeBase, as_node, is_node, next_live, opcode, pause_collector,
+    resume_collector,
+)
+
+import copy
+
+from fastfx.ir.layout import Unusual
+
+
+cdef object look_up(Host host, copies, leaf):
+    if not is_node(host, leaf):
+        return leaf
+    return (<dict>copies)[leaf] if type(copies) is dict else copies[leaf]
+
+
+cdef int copy_meta(NodeBase source, NodeBase node) except -1:
+    meta = source.meta
+    if type(meta) is not dict or type(node.meta) is not dict:
+        setattr(node, "meta", copy.copy(meta))
+    elif <dict>meta or <dict>node.meta:
+        node.meta = (<dict>meta).copy()
+    return 0
+
+
+cdef object add_copy(Host host, graph, GraphState state, NodeBase node, args, kwargs):
+    """Add a node like `node`, with other arguments. Without a `state`, go through the method."""
+    op, target, name, type_expr = node.op, node.target, node.name, node.type
+    result = None
+    if state is not None and type(args) is tuple and isinstance(kwargs, dict) and is_valid(node):
+        try:
+            result = create_node(state, op, target, args, kwargs, name, type_expr)
+        except Unusual:
+            pass
+    if result is None:
+        result = graph.create_node(op, target, args, kwargs, name, type_expr)
+    copy_meta(as_node(host, node), as_node(host, result))
+    return result
+
+
+cdef inline bint is_valid(NodeBase node) noexcept:
+    return type(node.name) is str and fits(node.op, node.target)
+
+
+cdef object copy_node(Host host, graph, node, transform, bint direct):
+    """A `transform` of None keeps the inputs."""
+    cdef NodeBase source = as_node(host, node)
+    args, kwargs = source._args, source._kwargs
+    if transform is not None:
+        args = map_nodes(host, args, transform)
+        kwargs = map_nodes(host, kwargs, transform)
+    state = state_or_none(host, graph) if direct else None
+    return add_copy(host, graph, state, as_node(host, node), args, kwargs)
+
+
+cdef GraphState state_or_none(Host host, graph):
+    try:
+        return host.state_of(graph)
+    except Unusual:
+        return None
+
+
+cdef object copy_mapped(Host host, graph, GraphState state, NodeBase node, copies):
+    args, kwargs = node._args, node._kwargs
+    args = rebuild(host, args, look_up, copies)
+    if kwargs is not host.no_kwargs:
+        kwargs = rebuild(host, kwargs, look_up, copies)
+    return add_copy(host, graph, state, as_node(host, node), args, kwargs)
+
+
+cdef object copy_graph(Host host, graph, source, copies, bint direct):
+    """Copy the nodes that `copies` lacks, up to the output.
+
+    Return the mapped result and the source's output node, or None if it has none.
+    """
+    cdef NodeBase root = host.root_of(source), node = next_live(host, root)
+    cdef GraphState state = state_or_none(host, graph) if direct else None
+    cdef bint collecting = pause_collector()
+    try:
+        while node is not root:
+            if node not in copies:
+                if opcode(as_node(host, node).op) == OUTPUT:
+                    return rebuild(host, node._args[0], look_up, copies), node
+                if direct and type(node) is host.node_type:
+                    copies[node] = copy_mapped(host, graph, state, node, copies)
+                else:
+                    copies[node] = graph.node_copy(node, copies.__getitem__)
+            PyErr_CheckSignals()
+            node = next_live(host, as_node(host, node))
+    finally:
+        resume_collector(collecting)
+    return None
+
+
+cdef int clone_nodes(Host host, graph, source, dict copies) except -1:
+    """Copy the nodes of `source` and its output into a new graph, as `copy.deepcopy` does."""
+    cdef NodeBase output
+    ending = copy_graph(host, graph, source, copies, True)
+    if ending is not None:
+        result, original = ending
+        output = as_node(host, graph.output(result, type_expr=original.type))
+        copy_meta(as_node(host, original), output)
+    return 0

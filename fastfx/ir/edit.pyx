@@ -1,0 +1,247 @@
+"""Creating, erasing and rewiring nodes, on either host.
+
+A graph's owning module may keep lists of hooks, which hear of each edit as they do in torch.fx.
+"""
+
+from cpython.object cimport PyObject
+from cpython.ref cimport Py_INCREF
+
+from fastfx.ir.arguments cimport Mapping, rebuild
+from fastfx.ir.layout cimport (
+    CALL_FUNCTION, FIELD_COUNT, UNKNOWN_OP, GraphState, Host, NodeBase, as_node, fields_of,
+    is_node, is_plain_node, opcode,
+)
+from fastfx.ir.names cimport Stem, claim_name, parse_name
+from fastfx.ir.targets cimport bucket_for, index_add, index_remove, stem_for
+from fastfx.ir.uses cimport (
+    link, make_maps, normalize, set_arguments, user_count, user_list,
+)
+
+import warnings
+
+from fastfx.errors import GraphError
+from fastfx.ir.layout import OPS, Unusual
+
+
+cdef inline object hooks_of(GraphState state, str kind):
+    """Return the owning module's hooks of this kind, or None."""
+    if state is None or state.owner is None:
+        return None
+    return getattr(state.owner, kind, None) or None
+
+
+cdef int check_target(op, target) except -1:
+    if fits(op, target):
+        return 0
+    if opcode(op) == UNKNOWN_OP:
+        raise AssertionError(f"{op!r} is not an op: choose from {', '.join(OPS[:-1])}")
+    wanted = "a callable" if opcode(op) == CALL_FUNCTION else "a string"
+    raise ValueError(f"the target of {op} must be {wanted}, not {target!r}")
+
+
+cdef inline NodeBase fill_with_none(blank):
+    """Typed assignment releases a field's old value, so none may be NULL."""
+    cdef PyObject** fields = fields_of(blank)
+    cdef int i
+    for i in range(FIELD_COUNT):
+        if fields[i] == NULL:
+            Py_INCREF(None)
+            fields[i] = <PyObject*>None
+    return <NodeBase>blank
+
+
+cdef NodeBase init_node(Host host, blank, graph, name, op, target, type_expr):
+    """Make an allocated node whole: without arguments or users, and in a ring of its own."""
+    cdef NodeBase node = fill_with_none(blank)
+    node._prev = node._next = node
+    node.graph = graph
+    node.name = name
+    node.op = op
+    node.target = target
+    node.type = type_expr
+    node._args = ()
+    node._kwargs = host.no_kwargs
+    node._input_nodes = node.users = host.unmade
+    node.meta = {}
+    if not host.lazy:
+        make_maps(host, node)
+    return node
+
+
+cdef inline Stem choose_stem(Host host, target, name):
+    cdef Stem stem
+    if name is None:
+        stem = stem_for(target)
+    elif isinstance(name, str):
+        stem = parse_name(str(name))
+    else:
+        raise TypeError(f"a node's name must be a string, not {type(name).__name__}")
+    if host.exact and (stem is None or not stem.ordinary):
+        raise Unusual
+    return stem if stem is not None else stem_for(type(target).__name__)
+
+
+cdef NodeBase create_node(GraphState state, op, target, args, kwargs, name, type_expr):
+    """Add a node at the insertion point. The caller has checked the op, and the argument types."""
+    cdef Host host = state.host
+    cdef list inputs = []
+    args = () if args is None else normalize(host, args, inputs, True)
+    kwargs = host.no_kwargs if kwargs is None else normalize(host, kwargs, inputs, True)
+    cdef Stem stem = choose_stem(host, target, name)
+    index = state.index
+    cdef dict bucket = None if index is None else bucket_for(index, op, target, True)
+
+    name = claim_name(stem, state.used_names, state.name_counts, host.reserved_names, None)
+    cdef NodeBase node = init_node(host, host.allocate(), state.graph, name, op, target, type_expr)
+    link(host, node, args, kwargs, inputs)
+
+    hooks = hooks_of(state, "_create_node_hooks")
+    if hooks is not None:
+        announce(state, node, hooks)
+    state.insert(node)
+    if hooks is None and bucket is not None:
+        bucket[node] = None
+    elif state.index is not None:
+        index_add(state.index, as_node(host, node))
+    return node
+
+
+cdef int announce(GraphState state, NodeBase node, hooks) except -1:
+    """Run the creation hooks. If one fails, fastfx's own graph forgets the node."""
+    try:
+        for hook in hooks:
+            hook(node)
+    except BaseException:
+        if not state.host.exact:
+            set_arguments(state.host, node, (), state.host.no_kwargs)
+        raise
+    as_node(state.host, node)
+    return 0
+
+
+cdef int unlink(Host host, NodeBase node) except -1:
+    """Take a node out of the ring. It keeps its own links, for iterators that stand on it."""
+    cdef NodeBase before = as_node(host, node._prev), after = as_node(host, node._next)
+    before._next = after
+    after._prev = before
+    return 0
+
+
+cdef object drop_node(Host host, context, leaf):
+    return None if is_node(host, leaf) else leaf
+
+
+cdef int check_erasable(GraphState state, NodeBase node) except -1:
+    if user_count(state.host, node):
+        users = user_list(state.host, node)
+        raise GraphError(f"cannot erase {node}: it is still used by {users[:10]}")
+    if node.graph is not state.graph or node._next is node or node.op == "root":
+        raise GraphError(f"cannot erase {node}: it is not a node of this graph")
+    return 0
+
+
+cdef int erase_node(GraphState state, NodeBase node) except -1:
+    cdef Host host = state.host
+    check_erasable(state, node)
+    if node._erased:
+        warnings.warn(f"{node} was erased already", stacklevel=1)
+        return 0
+    hooks = hooks_of(state, "_erase_node_hooks")
+    if hooks is not None:
+        for hook in hooks:
+            hook(node)
+        as_node(host, node)
+        if not host.exact:
+            check_erasable(state, node)
+            if node._erased:
+                return 0
+    if state.index is not None and not index_remove(state.index, node):
+        raise KeyError(node)
+    unlink(host, as_node(host, node))
+    node._erased = True
+    state.count_erased()
+    return map_arguments(host, node, drop_node, None)
+
+
+cdef inline int map_arguments(Host host, NodeBase node, Mapping mapping, context) except -1:
+    args, kwargs = node._args, node._kwargs
+    args = rebuild(host, args, mapping, context)
+    if kwargs is not host.no_kwargs:
+        kwargs = rebuild(host, kwargs, mapping, context)
+    return set_arguments(host, node, args, kwargs)
+
+
+cdef object swap_leaf(Host host, pair, leaf):
+    return (<tuple>pair)[1] if leaf is (<tuple>pair)[0] else leaf
+
+
+cdef int swap_input(Host host, NodeBase node, old, new) except -1:
+    """Put `new` wherever `old` stands in the node's arguments, without running hooks."""
+    return map_arguments(host, node, swap_leaf, (old, new))
+
+
+cdef inline object replace_hooks(Host host, NodeBase node):
+    return hooks_of(host.state_of(node.graph), "_replace_hooks")
+
+
+cdef int replace_input(Host host, NodeBase node, old, new) except -1:
+    for hook in replace_hooks(host, node) or ():
+        hook(old=old, new=new.name, user=node)
+    return swap_input(host, as_node(host, node), old, new)
+
+
+cdef list replace_uses(Host host, NodeBase node, new, accept, bint propagate_meta):
+    """Make the users that `accept` lets through use `new`, and return them."""
+    cdef list changed = []
+    hooks = replace_hooks(host, node)
+    if propagate_meta:
+        if len(new.meta):
+            raise AssertionError(f"cannot propagate meta to {new}: it has some of its own")
+        new.meta.update(as_node(host, node).meta)
+    for user in user_list(host, as_node(host, node)):
+        if accept is not None and not accept(user):
+            continue
+        changed.append(user)
+        if hooks:
+            for hook in hooks:
+                hook(old=node, new=new.name, user=user)
+        if is_plain_node(host, user):
+            swap_input(host, as_node(host, user), node, new)
+        else:
+            user._replace_input_with(node, new)
+    return changed
+
+
+cdef int rename(Host host, NodeBase node, name) except -1:
+    hooks = replace_hooks(host, node)
+    if hooks is not None:
+        for user in user_list(host, as_node(host, node)):
+            for hook in hooks:
+                hook(old=node, new=name, user=user)
+    as_node(host, node).name = name
+    return 0
+
+
+cdef int retarget(Host host, NodeBase node, op, target) except -1:
+    """Set the op and the target, and move the node to its new place in the index."""
+    if op is node.op and target is node.target:
+        return 0
+    cdef GraphState state = host.state_of(node.graph)
+    cdef dict bucket
+    if state is not None and state.index is not None:
+        bucket = bucket_for(state.index, op, target, True)
+        if index_remove(state.index, as_node(host, node)):
+            bucket[node] = None
+    as_node(host, node).op = op
+    node.target = target
+    return 0
+
+
+cdef list find_nodes(index, op, target):
+    """Return the matching nodes in no particular order."""
+    if opcode(op) == CALL_FUNCTION:
+        if target is None:
+            raise AssertionError("find_nodes needs a target when op is 'call_function'")
+        return list(bucket_for(index, op, target, False) or ())
+    nodes = list(bucket_for(index, op, None, False) or ())
+    return nodes if target is None else [node for node in nodes if node.target == target]

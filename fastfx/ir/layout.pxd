@@ -1,0 +1,151 @@
+# One node layout, two hosts: fastfx's own Node and Graph, and torch.fx's.
+#
+# `NodeBase` mirrors the start of torch's `_NodeBase` struct, so typed code can treat a torch node
+# as one. Never give it a cdef method (that adds a vtable pointer), and get one from an `object`
+# only through `as_node`.
+
+from cpython.object cimport PyObject, PyTypeObject
+
+
+cdef extern from "Python.h":
+    bint PyObject_TypeCheck(object value, PyTypeObject* cls)
+    # Borrowed, and NULL without an exception if there is no such attribute.
+    PyObject* _PyType_Lookup(PyTypeObject* cls, object name)
+    PyObject** _PyObject_GetDictPtr(object instance)
+    int PyGC_Disable()
+    int PyGC_Enable()
+
+
+cdef enum Op:
+    PLACEHOLDER, GET_ATTR, CALL_FUNCTION, CALL_METHOD, CALL_MODULE, OUTPUT, ROOT, UNKNOWN_OP
+
+cdef enum:
+    FIELD_COUNT = 13  # the object fields of NodeBase
+    MAX_DEPTH = 1000  # how deep arguments may nest
+
+
+cdef class NodeBase:
+    cdef char _erased
+    cdef object _prev
+    cdef object _next
+    cdef object graph
+    cdef object name
+    cdef object op
+    cdef object target
+    cdef object type
+    cdef object _input_nodes  # see uses.pyx for the compact forms of this field and of `users`
+    cdef object _args
+    cdef object _kwargs
+    cdef object users
+    cdef object _repr_fn
+    cdef object meta
+
+
+cdef class Unmade:
+    cdef Py_ssize_t size
+
+
+cdef class GraphState
+
+
+cdef class Host:
+    cdef type node_type
+    cdef type graph_type
+    cdef type list_type
+    cdef type dict_type
+    cdef object no_kwargs
+    cdef dict reserved_names
+    cdef Unmade unmade
+    cdef bint lazy  # whether new nodes may keep their maps in compact form
+    cdef bint exact  # whether to raise Unusual wherever the result might not be torch's
+
+    cdef object allocate(self)
+    cdef GraphState state_of(self, graph)
+    cdef NodeBase root_of(self, graph)
+    cdef int check_constant(self, value) except -1
+
+
+cdef class GraphState:
+    cdef Host host
+    cdef object graph
+    cdef object owner
+    cdef set used_names
+    cdef dict name_counts
+    cdef object index  # see targets.pyx; None while no index is kept
+
+    cdef int insert(self, NodeBase node) except -1
+    cdef int count_erased(self) except -1
+
+
+cdef int add_host(Host host) except -1
+cdef Host host_of_graph(graph)
+cdef Host host_of_node(value)
+cdef Op parse_op(op) noexcept
+cdef int refuse_node(Host host, value) except -1
+
+
+cdef inline PyObject** fields_of(node) noexcept:
+    """The object fields of a node, as an array. The node owns what they point to."""
+    return <PyObject**>(<char*><PyObject*>node + sizeof(PyObject)) + 1
+
+
+cdef inline bint is_node(Host host, value) noexcept:
+    return PyObject_TypeCheck(value, <PyTypeObject*>host.node_type)
+
+
+cdef inline bint is_whole(node) noexcept:
+    """False for a node that is half built, or that has had a field deleted."""
+    cdef PyObject** fields = fields_of(node)
+    cdef bint whole = fields[0] != <PyObject*>None
+    cdef int i
+    for i in range(FIELD_COUNT):
+        whole &= fields[i] != NULL
+    return whole
+
+
+cdef inline dict own_attributes(instance):
+    """The instance's `__dict__`, or None if it has none so far."""
+    cdef PyObject** slot = _PyObject_GetDictPtr(instance)
+    return None if slot == NULL or slot[0] == NULL else <dict>slot[0]
+
+
+cdef inline bint is_plain_node(Host host, value) noexcept:
+    """Whether neither a subclass nor an ad-hoc attribute can be overriding a node's methods."""
+    return type(value) is host.node_type and not own_attributes(value)
+
+
+cdef inline NodeBase as_node(Host host, value):
+    """Cast, or raise. Cast again after running a user's callback, which may delete a field."""
+    if not (is_node(host, value) and is_whole(value)):
+        refuse_node(host, value)
+    return <NodeBase>value
+
+
+cdef inline NodeBase next_live(Host host, NodeBase node):
+    """Step forwards past erased nodes, which keep their links. The root ends the ring."""
+    node = as_node(host, node._next)
+    while node._erased:
+        node = as_node(host, node._next)
+    return node
+
+
+cdef inline NodeBase previous_live(Host host, NodeBase node):
+    node = as_node(host, node._prev)
+    while node._erased:
+        node = as_node(host, node._prev)
+    return node
+
+
+cdef inline Op opcode(op) noexcept:
+    cdef str commonest = "call_function"
+    return CALL_FUNCTION if op is commonest else parse_op(op)
+
+
+cdef inline bint pause_collector() noexcept:
+    """For bulk allocation. Pass the result to `resume_collector`, in a `finally`."""
+    return PyGC_Disable()
+
+
+cdef inline void resume_collector(bint was_running) noexcept:
+    if was_running:
+        PyGC_Enable()

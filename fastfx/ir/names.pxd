@@ -1,0 +1,15 @@
+cimport cython
+
+
+@cython.final
+@cython.no_gc
+cdef class Stem:
+    cdef str text  # a legal identifier
+    cdef str base  # `text` without its `_<number>` suffix
+    cdef long long number  # the suffix, or -1
+    cdef bint ordinary  # False if torch.fx might read the same candidate in another way
+
+
+cdef Stem parse_name(str candidate)
+cdef Stem parse_target_name(str name)
+cdef str claim_name(Stem stem, set used, dict counts, dict reserved, owner)

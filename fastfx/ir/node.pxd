@@ -1,0 +1,5 @@
+from fastfx.ir.native cimport OrderedNode
+
+
+cdef class Node(OrderedNode):
+    pass

@@ -1,0 +1,171 @@
+"""The pickle format of graphs and nodes, which does not recurse along the graph.
+
+A graph is first restored as blank nodes, so that any part of its state can refer to a node by
+position, and is then filled. Stored pickles name the three `restore_` functions and `FORMAT`.
+"""
+
+from cpython.exc cimport PyErr_CheckSignals
+
+from fastfx.ir.arguments cimport is_scalar, rebuild
+from fastfx.ir.edit cimport init_node
+from fastfx.ir.graph cimport Graph
+from fastfx.ir.layout cimport (
+    Host, as_node, is_node, own_attributes, pause_collector, resume_collector,
+)
+from fastfx.ir.native cimport native_host
+from fastfx.ir.node cimport Node
+from fastfx.ir.uses cimport is_unmade, link, make_maps, normalize, user_list
+
+import pkgutil
+
+from fastfx.errors import FastfxError, GraphError
+from fastfx.ir import conventions
+
+FORMAT = 1
+
+cdef Host NATIVE = native_host()
+
+
+def check_format(version):
+    if version != FORMAT:
+        raise FastfxError(
+            f"this pickle has format {version!r}, and this fastfx reads format {FORMAT}: upgrade it"
+        )
+
+
+class ByName:
+    """Stands in for an operator that cannot be pickled itself, and loads as that operator."""
+
+    def __init__(self, name):
+        self.name = name
+
+    def __reduce__(self):
+        return pkgutil.resolve_name, (self.name.replace(".", ":", 1),)
+
+
+cdef object portable(Host host, stand_ins, leaf):
+    if is_scalar(leaf) or is_node(host, leaf):
+        return leaf
+    if id(leaf) not in stand_ins:
+        rules = conventions.current()
+        stand_ins[id(leaf)] = ByName(rules.qualified_name(leaf)) if rules.is_operator(leaf) else leaf
+    return stand_ins[id(leaf)]
+
+
+cdef tuple node_state(Node node, dict stand_ins):
+    target, args, kwargs = rebuild(
+        NATIVE, (node.target, node._args, node._kwargs), portable, stand_ins
+    )
+    inputs = None if is_unmade(node._input_nodes) else list(node._input_nodes)
+    users = user_list(NATIVE, node)
+    return (
+        node.name, node.op, target, args, kwargs or None, node.type, node.meta,
+        inputs, tuple(users), own_attributes(node) or None,
+    )
+
+
+def reduce_graph(Graph graph not None, dict attributes):
+    cdef dict stand_ins = {}
+    cdef bint collecting = pause_collector()
+    try:
+        nodes = graph.listed()
+        subclasses = {i: type(node) for i, node in enumerate(nodes) if type(node) is not Node}
+        state = {
+            "nodes": [node_state(node, stand_ins) for node in nodes],
+            "used_names": graph.used_names,
+            "name_counts": graph.name_counts,
+            "owning_module": graph.owner,
+            "codegen": graph._codegen,
+            "tracer_cls": graph._tracer_cls,
+            "tracer_extras": graph._tracer_extras,
+            "attributes": attributes,
+        }
+    finally:
+        resume_collector(collecting)
+    return restore_graph, (FORMAT, type(graph), len(nodes), subclasses), state
+
+
+def restore_graph(version, cls, Py_ssize_t size, dict subclasses not None):
+    check_format(version)
+    cdef Graph graph = Graph.__new__(cls)
+    cdef Py_ssize_t i
+    cdef bint collecting = pause_collector()
+    try:
+        for i in range(size):
+            blank = Node.__new__(subclasses[i]) if i in subclasses else NATIVE.allocate()
+            graph.insert(init_node(NATIVE, blank, graph, "", "placeholder", "", None))
+            PyErr_CheckSignals()
+    finally:
+        resume_collector(collecting)
+    return graph
+
+
+def fill_graph(Graph graph not None, dict state not None):
+    cdef Node node
+    cdef list nodes = graph.listed(), states = state["nodes"]
+    if len(states) != len(nodes) or graph.used_names:
+        raise GraphError("this state is not that of the graph being unpickled")
+    cdef bint collecting = pause_collector()
+    try:
+        for node, fields in zip(nodes, states):
+            fill_node(node, fields)
+            PyErr_CheckSignals()
+        # Linking gave each node its users in graph order, which need not be the order it had.
+        for node, fields in zip(nodes, states):
+            users = [as_node(NATIVE, user) for user in fields[8]]
+            if users != user_list(NATIVE, node):
+                node.users = dict.fromkeys(users)
+    finally:
+        resume_collector(collecting)
+    graph.used_names, graph.name_counts = set(state["used_names"]), dict(state["name_counts"])
+    graph.index = None
+    graph.owner, graph._codegen = state["owning_module"], state["codegen"]
+    graph._tracer_cls, graph._tracer_extras = state["tracer_cls"], state["tracer_extras"]
+    vars(graph).update(state["attributes"])
+
+
+cdef int fill_node(Node node, tuple fields) except -1:
+    cdef list found = []
+    cdef str name
+    cdef tuple args
+    name, op, target, args, kwargs, type_expr, meta, inputs, _, attributes = fields
+    node.name, node.op, node.target, node.type, node.meta = name, op, target, type_expr, meta
+    args = normalize(NATIVE, args, found, True)
+    link(NATIVE, node, args, normalize(NATIVE, dict(kwargs or ()), found, True), found)
+    if inputs is not None:
+        make_maps(NATIVE, node)
+        node._input_nodes = dict.fromkeys(inputs)
+    if attributes:
+        vars(node).update(attributes)
+    return 0
+
+
+def reduce_node(Node node not None):
+    """A node of a graph is its position there. Any other keeps what names it, and no arguments."""
+    if node.graph is None or node._erased or node._next is node and node.op != "root":
+        target = portable(NATIVE, {}, node.target)
+        fields = (node.graph, node.name, node.op, target, node.type, node._erased != 0)
+        return restore_loose_node, (FORMAT, type(node), *fields), (None, {"meta": node.meta})
+    cdef list nodes = (<Graph?>node.graph).listed()
+    cdef Py_ssize_t middle, low = -1, high = len(nodes)
+    while high - low > 1:
+        middle = (low + high) // 2
+        if (<Node>nodes[middle]).order <= node.order:
+            low = middle
+        else:
+            high = middle
+    return restore_node, (node.graph, low)
+
+
+def restore_node(Graph graph not None, Py_ssize_t position):
+    return graph.root if position < 0 else graph.listed()[position]
+
+
+def restore_loose_node(version, cls, Graph graph, str name not None, op, target, type_expr, erased):
+    check_format(version)
+    cdef Node node = Node.__new__(cls)
+    init_node(NATIVE, node, graph, name, op, target, type_expr)
+    if erased and graph is not None:
+        node._prev = node._next = graph.root
+        node._erased = True
+    return node

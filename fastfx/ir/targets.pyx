@@ -1,0 +1,121 @@
+"""What a node's target decides: its default name, and its place in the `find_nodes` index.
+
+The index is torch.fx's: a dict from `(op, function or None)` to a dict whose keys are nodes.
+Hashing and naming an ATen operator runs Python code, so both are remembered for *stable*
+targets: those that live as long as the process and never change their name.
+"""
+
+cimport cython
+from cpython.dict cimport PyDict_SetItem
+from cpython.object cimport PyObject
+
+from fastfx.ir.layout cimport CALL_FUNCTION, NodeBase, opcode
+from fastfx.ir.names cimport Stem, parse_target_name
+
+from types import BuiltinFunctionType, ModuleType
+
+
+cdef extern from "Python.h":
+    PyObject* _PyDict_GetItem_KnownHash(object mapping, object key, Py_hash_t hash) except? NULL
+    PyObject* PyCFunction_GET_SELF(object function)
+
+
+cdef enum:
+    CACHE_BITS = 11
+
+
+@cython.final
+cdef class Known:
+    cdef object target
+    cdef Stem stem
+    cdef tuple key
+    cdef Py_hash_t key_hash
+
+
+cdef list cache = [None] * (1 << CACHE_BITS)  # by address; a clash evicts
+cdef set stable_types = set()
+cdef object builtin_function = BuiltinFunctionType
+
+
+cdef int add_stable_type(type cls) except -1:
+    stable_types.add(cls)
+    return 0
+
+
+cdef bint is_stable(target) except -1:
+    cdef PyObject* bound_to
+    if type(target) is builtin_function:
+        bound_to = PyCFunction_GET_SELF(target)
+        return bound_to == NULL or isinstance(<object>bound_to, ModuleType)
+    return type(target) in stable_types
+
+
+cdef inline Known recall(target):
+    """Return None if the target is not stable."""
+    cdef unsigned long long address = <size_t><PyObject*>target
+    cdef Py_ssize_t slot = (address * 0x9E3779B97F4A7C15ULL) >> (64 - CACHE_BITS)
+    cdef Known known = <Known>cache[slot]
+    if known is not None and known.target is target:
+        return known
+    if not is_stable(target):
+        return None
+    known = Known.__new__(Known)
+    known.target = target
+    known.stem = parse_target_name(target.__name__)
+    known.key = ("call_function", target)
+    known.key_hash = hash(known.key)
+    cache[slot] = known
+    return known
+
+
+cdef Stem stem_for(target):
+    """Return None for a callable without a name."""
+    cdef Known known
+    cdef str name
+    if isinstance(target, str):
+        name = str(target)
+        if name.startswith("__") and name.endswith("__"):
+            name = name[2:-2]
+        return parse_target_name(name)
+    known = recall(target)
+    if known is not None:
+        return known.stem
+    given = getattr(target, "__name__", None)
+    return parse_target_name(given) if type(given) is str else None
+
+
+cdef object bucket_for(index, op, target, bint create):
+    """Return the dict of nodes with this op and function; None if there is none."""
+    cdef bint is_call = opcode(op) == CALL_FUNCTION
+    cdef Known known = recall(target) if is_call else None
+    cdef tuple key = known.key if known is not None else (op, target if is_call else None)
+    cdef Py_hash_t key_hash = known.key_hash if known is not None else hash(key)
+    cdef PyObject* found = _PyDict_GetItem_KnownHash(index, key, key_hash)
+    if found != NULL:
+        return <object>found
+    if not create:
+        return None
+    bucket = {}
+    PyDict_SetItem(index, key, bucket)
+    return bucket
+
+
+cdef inline dict bucket_of(index, NodeBase node, bint create):
+    op, target = node.op, node.target
+    return bucket_for(index, op, target, create)
+
+
+cdef int index_add(index, NodeBase node) except -1:
+    bucket_of(index, node, True)[node] = None
+    return 0
+
+
+cdef bint index_has(index, NodeBase node) except -1:
+    cdef dict bucket = bucket_of(index, node, False)
+    return bucket is not None and node in bucket
+
+
+cdef bint index_remove(index, NodeBase node) except -1:
+    """Return whether the node was there."""
+    cdef dict bucket = bucket_of(index, node, False)
+    return bucket is not None and bucket.pop(node, False) is not False

@@ -1,0 +1,23 @@
+from fastfx.ir.arguments cimport Visit
+from fastfx.ir.layout cimport Host, NodeBase, Unmade
+
+cdef object normalize(Host host, argument, list inputs, bint vet)
+cdef int link(Host host, NodeBase node, args, kwargs, list inputs) except -1
+cdef int set_arguments(Host host, NodeBase node, args, kwargs) except -1
+cdef int insert_argument(Host host, NodeBase node, Py_ssize_t index, argument) except -1
+cdef int visit_inputs(Host host, NodeBase node, Visit visit, context) except -1
+
+cdef list input_list(Host host, NodeBase node)
+cdef list user_list(Host host, NodeBase node)
+cdef object user_map(Host host, NodeBase node)
+cdef int make_maps(Host host, NodeBase node) except -1
+
+
+cdef inline bint is_unmade(field) noexcept:
+    return type(field) is Unmade
+
+
+cdef inline Py_ssize_t user_count(Host host, NodeBase node) except -1:
+    if is_unmade(node.users):
+        return 0
+    return 1 if type(node.users) is host.node_type else len(node.users)

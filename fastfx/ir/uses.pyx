@@ -1,0 +1,186 @@
+"""A node's inputs and users.
+
+Two dicts a node would be most of a graph's weight and of the collector's work, so both stay
+compact until Python code asks for them, and are ordinary dicts from then on:
+
+- `_input_nodes` is `Unmade`: the inputs are the nodes in `_args` and `_kwargs`.
+- `users` is `Unmade` for none, the node itself for one, or a tuple for a few.
+
+`users` is compact only while `_input_nodes` is, so the references to a host's `Unmade` tell
+whether any of its nodes is still compact.
+"""
+
+from cpython.dict cimport PyDict_Clear, PyDict_Contains, PyDict_DelItem, PyDict_SetItem
+
+from fastfx.ir.arguments cimport Visit, is_scalar, rebuild, visit_nodes
+from fastfx.ir.layout cimport Host, NodeBase, as_node, is_node
+
+cdef enum:
+    FEW = 8
+
+
+cdef object note_input(Host host, inputs, leaf):
+    if is_node(host, leaf):
+        (<list>inputs).append(as_node(host, leaf))
+    return leaf
+
+
+cdef object note_or_vet(Host host, inputs, leaf):
+    if is_scalar(leaf):
+        return leaf
+    if is_node(host, leaf):
+        (<list>inputs).append(as_node(host, leaf))
+    else:
+        host.check_constant(leaf)
+    return leaf
+
+
+cdef object normalize(Host host, argument, list inputs, bint vet):
+    """In one pass, make `argument` immutable and append its nodes to `inputs`."""
+    return rebuild(host, argument, note_or_vet if vet else note_input, inputs)
+
+
+cdef int link(Host host, NodeBase node, args, kwargs, list inputs) except -1:
+    """Store normalized arguments, and add the node to the users of `inputs`."""
+    node._args = args
+    node._kwargs = kwargs
+    input_map = None if is_unmade(node._input_nodes) else as_dict(node._input_nodes)
+    for source in inputs:
+        add_user(host, as_node(host, source), node)
+        if input_map is not None:
+            PyDict_SetItem(input_map, source, None)
+    return 0
+
+
+cdef int set_arguments(Host host, NodeBase node, args, kwargs) except -1:
+    """Replace a node's arguments. As in torch.fx, it becomes the last user of each input."""
+    cdef list inputs = []
+    args = normalize(host, args, inputs, not host.exact)
+    if kwargs is not host.no_kwargs:
+        kwargs = normalize(host, kwargs, inputs, not host.exact)
+    visit_inputs(host, as_node(host, node), release, (host, node))
+    if not is_unmade(node._input_nodes):
+        PyDict_Clear(node._input_nodes)
+    return link(host, node, args, kwargs, inputs)
+
+
+cdef int insert_argument(Host host, NodeBase node, Py_ssize_t index, argument) except -1:
+    """Unlike `set_arguments`, this leaves the order of existing inputs and users alone."""
+    cdef list inputs = []
+    argument = normalize(host, argument, inputs, True)
+    make_maps(host, as_node(host, node))
+    args = node._args
+    return link(host, node, args[:index] + (argument,) + args[index:], node._kwargs, inputs)
+
+
+cdef int release(context, source) except -1:
+    cdef Host host = <Host>(<tuple>context)[0]
+    return remove_user(host, as_node(host, source), (<tuple>context)[1])
+
+
+cdef int visit_inputs(Host host, NodeBase node, Visit visit, context) except -1:
+    """Visit the inputs in the order of `_input_nodes`. One may come up more than once."""
+    if is_unmade(node._input_nodes):
+        args, kwargs = node._args, node._kwargs
+        visit_nodes(host, args, visit, context)
+        if kwargs is not host.no_kwargs:
+            visit_nodes(host, kwargs, visit, context)
+    else:
+        for source in <dict>as_dict(node._input_nodes):
+            visit(context, source)
+    return 0
+
+
+cdef inline object as_dict(field):
+    if not isinstance(field, dict):
+        raise TypeError(f"a node's users and inputs must be dicts, not {type(field).__name__}")
+    return field
+
+
+cdef inline Py_ssize_t position_in(tuple users, user) noexcept:
+    cdef Py_ssize_t i
+    for i in range(len(users)):
+        if users[i] is user:
+            return i
+    return -1
+
+
+cdef int add_user(Host host, NodeBase node, user) except -1:
+    users = node.users
+    if type(user) is host.node_type:
+        if is_unmade(users):
+            node.users = user
+            return 0
+        if type(users) is host.node_type:
+            if users is not user:
+                node.users = (users, user)
+            return 0
+        if type(users) is tuple and len(<tuple>users) < FEW:
+            if position_in(<tuple>users, user) < 0:
+                node.users = <tuple>users + (user,)
+            return 0
+    users = as_dict(user_map(host, node))
+    if not PyDict_Contains(users, user):
+        PyDict_SetItem(users, user, None)
+    return 0
+
+
+cdef int remove_user(Host host, NodeBase node, user) except -1:
+    cdef Py_ssize_t i
+    cdef tuple few
+    users = node.users
+    if users is user:
+        node.users = host.unmade
+    elif type(users) is tuple:
+        few = <tuple>users
+        i = position_in(few, user)
+        if i >= 0:
+            node.users = few[1 - i] if len(few) == 2 else few[:i] + few[i + 1:]
+    elif not is_unmade(users) and type(users) is not host.node_type:
+        if PyDict_Contains(as_dict(users), user):
+            PyDict_DelItem(users, user)
+    return 0
+
+
+cdef int add_key(keys, key) except -1:
+    (<dict>keys)[key] = None
+    return 0
+
+
+cdef dict new_input_map(Host host, NodeBase node):
+    cdef dict inputs = {}
+    visit_inputs(host, node, add_key, inputs)
+    return inputs
+
+
+cdef list input_list(Host host, NodeBase node):
+    return list(new_input_map(host, node))
+
+
+cdef list user_list(Host host, NodeBase node):
+    users = node.users
+    if is_unmade(users):
+        return []
+    return [users] if type(users) is host.node_type else list(users)
+
+
+cdef object user_map(Host host, NodeBase node):
+    users = node.users
+    if is_unmade(users):
+        users = {}
+    elif type(users) is host.node_type:
+        users = {users: None}
+    elif type(users) is tuple:
+        users = {user: None for user in <tuple>users}
+    else:
+        return users
+    node.users = users
+    return users
+
+
+cdef int make_maps(Host host, NodeBase node) except -1:
+    """Give the node the two dicts that torch.fx's nodes have from birth."""
+    if is_unmade(node._input_nodes):
+        user_map(host, node)
+        node._input_nodes = new_input_map(host, node)
+    return 0

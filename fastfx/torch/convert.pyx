@@ -1,0 +1,90 @@
+"""Copies of a graph between fastfx and torch.fx."""
+
+from cpython.exc cimport PyErr_CheckSignals
+
+from fastfx.ir.arguments cimport rebuild
+from fastfx.ir.edit cimport check_target, create_node
+from fastfx.ir.flow cimport Flow, position
+from fastfx.ir.graph cimport Graph
+from fastfx.ir.layout cimport Host, NodeBase, pause_collector, resume_collector
+
+import copy
+
+from torch import fx
+
+from fastfx.errors import GraphError
+from fastfx.ir.source import CodeGen
+
+
+cdef Flow sorted_flow(graph, type expected):
+    if not isinstance(graph, expected):
+        wanted = "a fastfx.Graph" if expected is Graph else "a torch.fx.Graph"
+        raise TypeError(f"expected {wanted}, not {type(graph).__name__}")
+    cdef Flow flow = Flow(graph)
+    if not flow.is_sorted:
+        graph.lint()
+        raise GraphError("the graph is not in topological order")
+    return flow
+
+
+cdef object carry_codegen(codegen, type plain, type counterpart):
+    """Each side has a plain code generator of its own. Any other serves both."""
+    if type(codegen) is not plain:
+        return copy.copy(codegen)
+    result = counterpart()
+    result._body_transformer, result._func_name = codegen._body_transformer, codegen._func_name
+    return result
+
+
+cdef object copy_of(Host host, context, leaf):
+    cdef Py_ssize_t found = position(<Flow>(<tuple>context)[0], leaf)
+    return leaf if found < 0 else (<list>(<tuple>context)[1])[found]
+
+
+def from_fx(graph):
+    """Copy a torch.fx graph: its nodes with their names, types and meta, and its code generator."""
+    cdef Flow flow = sorted_flow(graph, fx.Graph)
+    cdef Graph result = Graph(None, graph._tracer_cls, graph._tracer_extras)
+    cdef list copies = []
+    cdef tuple context = (flow, copies)
+    cdef NodeBase node
+    cdef Py_ssize_t i
+    cdef bint collecting = pause_collector()
+    result._codegen = carry_codegen(graph._codegen, fx.graph.CodeGen, CodeGen)
+    try:
+        for i in range(flow.size):
+            source, target = flow.nodes[i], flow.targets[i]
+            op, name, meta = source.op, source.name, source.meta
+            check_target(op, target)
+            args = rebuild(result.host, flow.args[i], copy_of, context)
+            kwargs = rebuild(result.host, flow.kwargs[i], copy_of, context)
+            node = create_node(result, op, target, args, kwargs, name, source.type)
+            if node.name is not name:  # one that was assigned, such as "input"
+                node.name = name
+                result.used_names.add(name)
+            if meta:
+                node.meta = copy.copy(meta) if type(meta) is not dict else (<dict>meta).copy()
+            copies.append(node)
+            PyErr_CheckSignals()
+    finally:
+        resume_collector(collecting)
+    return result
+
+
+def to_fx(graph):
+    """Copy a fastfx graph: its nodes with their names, types and meta, and its code generator."""
+    cdef Flow flow = sorted_flow(graph, Graph)
+    cdef list copies = []
+    cdef Py_ssize_t i
+    result = fx.Graph(None, graph._tracer_cls, graph._tracer_extras)
+    result.set_codegen(carry_codegen(graph._codegen, CodeGen, fx.graph.CodeGen))
+    for i in range(flow.size):
+        source = flow.nodes[i]
+        args, kwargs = flow.substitute((flow.args[i], flow.kwargs[i]), copies)
+        node = result.create_node(source.op, flow.targets[i], args, kwargs, source.name, source.type)
+        if node.name != source.name:
+            node.name = source.name
+        if source.meta:
+            node.meta = copy.copy(source.meta)
+        copies.append(node)
+    return result

@@ -1,0 +1,72 @@
+"""Compiled code generation for torch.fx graphs, byte for byte PyTorch's."""
+
+from fastfx.ir.codegen cimport generate
+from fastfx.ir.layout cimport host_of_graph
+from fastfx.torch.dropin.originals cimport Guard, Original, original
+
+import functools
+import os
+
+from torch import fx
+
+from fastfx.torch.conventions import ExactConventions
+from fastfx.torch.dropin.part import Unsupported
+
+cdef Original PYTHON_CODE = original("torch.fx.graph:Graph.python_code")
+cdef Guard GRAPH = Guard("torch.fx.graph:Graph._python_code", "torch.fx.graph:Graph.nodes")
+cdef Guard PUBLIC = Guard("torch.fx.graph:Graph.python_code")
+cdef Guard CODEGEN = Guard(
+    "torch.fx.graph:CodeGen._gen_python_code",
+    "torch.fx.graph:CodeGen._call_method_with_signature_check",
+    "torch.fx.graph:_format_target",
+)
+cdef object CONVENTIONS = ExactConventions()
+
+
+cdef object plain_code(graph, root_module):
+    """Return None if PyTorch should generate this graph's code."""
+    if not (
+        type(root_module) is str
+        and host_of_graph(graph) is not None
+        and GRAPH.holds(graph)
+        and CODEGEN.holds(graph._codegen)
+        and os.environ.get("FX_GRAPH_SHOW_META") != "1"
+    ):
+        return None
+    try:
+        return fx.graph.PythonCode(*generate(graph, graph._codegen, root_module, CONVENTIONS))
+    except Exception:
+        return None  # something rare, or an error that is PyTorch's to raise
+
+
+def graph_python_code(
+    self, root_module, *, verbose=False, include_stride=False, include_device=False, colored=False,
+    expanded_def=False, record_func=False, additional_meta=None,
+):
+    # The other options only change what `verbose` adds.
+    if not (verbose or colored or expanded_def or record_func):
+        code = plain_code(self, root_module)
+        if code is not None:
+            return code
+    return PYTHON_CODE.hand_over()(
+        self, root_module, verbose=verbose, include_stride=include_stride,
+        include_device=include_device, colored=colored, expanded_def=expanded_def,
+        record_func=record_func, additional_meta=additional_meta,
+    )
+
+
+@functools.cache
+def is_known():
+    from fastfx.torch.dropin.parts.graph import CODEGEN as part
+
+    try:
+        part.recognise()
+    except Unsupported:
+        return False
+    return True
+
+
+def python_code(graph, root_module):
+    """`graph.python_code(root_module)`, at compiled speed even while the switch is off."""
+    code = plain_code(graph, root_module) if is_known() and PUBLIC.holds(graph) else None
+    return graph.python_code(root_module) if code is None else code

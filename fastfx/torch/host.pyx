@@ -1,0 +1,192 @@
+"""torch.fx as a host: typed code runs on its nodes once their layout is seen to be the known one.
+
+Nothing here is built against torch. A torch graph keeps its fields in its `__dict__`, and edits
+go through them only while the code that would otherwise run is PyTorch's own.
+"""
+
+cimport cython
+from cpython.object cimport PyObject, PyTypeObject
+
+from fastfx.ir.layout cimport GraphState, Host, NodeBase, add_host, as_node, own_attributes
+from fastfx.ir.targets cimport add_stable_type
+from fastfx.torch.dropin.originals cimport Guard, Original, original
+
+from types import MemberDescriptorType
+
+import torch
+from torch import fx
+from torch.fx.immutable_collections import immutable_dict, immutable_list
+from torch.utils import _pytree
+
+from fastfx.ir.layout import FIELDS, Unusual
+
+
+cdef extern from "structmember.h":
+    ctypedef struct PyMemberDef:
+        int type
+        Py_ssize_t offset
+
+    ctypedef struct PyMemberDescrObject:
+        PyMemberDef* d_member
+
+    enum: T_BOOL, T_OBJECT, T_OBJECT_EX
+    bint PyMethod_Check(object value)
+    PyObject* PyMethod_GET_FUNCTION(object method)
+    PyObject* PyMethod_GET_SELF(object method)
+
+
+# All else that torch's C++ base has. One more method could read a field in its compact form.
+C_ATTRIBUTES = frozenset([
+    "__new__", "__init__", "__doc__", "__lt__", "__le__", "__gt__", "__ge__", "_sort_key",
+    "_prepend", "_remove_from_list", "_replace_input_with", "_update_args_kwargs",
+])
+
+
+def layout_fault():
+    """Say how torch's node struct differs from `NodeBase`, or return None."""
+    cdef PyMemberDef* member
+    base = fx.Node.__base__
+    if set(vars(base)) != {"_erased", *FIELDS, *C_ATTRIBUTES}:
+        return "the C++ base of torch.fx.Node has other attributes than fastfx knows"
+    for i, field in enumerate(["_erased", *FIELDS]):
+        descriptor = vars(base)[field]
+        if type(descriptor) is not MemberDescriptorType:
+            return f"torch.fx.Node.{field} is not a plain field"
+        member = (<PyMemberDescrObject*><PyObject*>descriptor).d_member
+        kinds = [T_OBJECT, T_OBJECT_EX] if i else [T_BOOL]
+        if member.offset != sizeof(PyObject) + sizeof(PyObject*) * i or member.type not in kinds:
+            return f"torch.fx.Node.{field} is not where fastfx expects it"
+    return None
+
+
+def guard(module, cls, methods):
+    return Guard(*[f"torch.fx.{module}:{cls}.{method}" for method in methods.split()])
+
+
+cdef Guard NODE = guard(
+    "node",
+    "Node",
+    "__init__ __setattr__ args kwargs users _input_nodes prepend append _prepend "
+    "_remove_from_list _replace_input_with _update_args_kwargs",
+)
+cdef Guard GRAPH = guard("graph", "Graph", "owning_module nodes")
+cdef Guard NAMESPACE = guard("graph", "_Namespace", "create_name associate_name_with_obj")
+cdef Guard INDEX = guard(
+    "graph", "_FindNodesLookupTable", "_key __contains__ insert remove find_nodes"
+)
+cdef Original PREPEND = original("torch.fx.node:Node.prepend")
+cdef Original APPEND = original("torch.fx.node:Node.append")
+cdef Original C_PREPEND = original("torch.fx.node:Node._prepend")
+
+cdef tuple symbolic_types = (torch.SymInt, torch.SymFloat, torch.SymBool)
+cdef object specimen = fx.Node.__new__(fx.Node)
+
+
+cdef bint nodes_are_plain() noexcept:
+    """Whether the methods of torch.fx.Node that edits rely on are PyTorch's or fastfx's."""
+    return NODE.holds_for_class_of(specimen)
+
+
+cdef int prepend(anchor, node) except -1:
+    """torch's C++ keeps the sort keys. It trusts the links, so check those first."""
+    as_node(TORCH, as_node(TORCH, anchor)._prev)
+    as_node(TORCH, as_node(TORCH, node)._prev)
+    as_node(TORCH, (<NodeBase>node)._next)
+    C_PREPEND.function(anchor, node)
+    return 0
+
+
+cdef inline dict fields_in(instance):
+    cdef dict fields = own_attributes(instance)
+    if fields is None:
+        raise Unusual
+    return fields
+
+
+cdef inline dict helper_fields(helper, Guard unchanged, Py_ssize_t count):
+    """The fields of a graph's namespace or index. One more could be overriding a method."""
+    cdef dict fields = fields_in(helper)
+    if len(fields) != count or not unchanged.holds_for_class_of(helper):
+        raise Unusual
+    return fields
+
+
+cdef inline bint is_version_of(Original method, PyObject* function) noexcept:
+    return function == <PyObject*>method.function or function == <PyObject*>method.replacement
+
+
+@cython.final
+cdef class TorchState(GraphState):
+    cdef dict fields
+    cdef dict names_by_node
+
+    cdef int insert(self, NodeBase node) except -1:
+        self.names_by_node[node] = node.name
+        place = self.fields["_insert"]
+        anchor = <object>PyMethod_GET_SELF(place) if PyMethod_Check(place) else None
+        if type(anchor) is not TORCH.node_type:
+            place(node)
+        elif is_version_of(PREPEND, PyMethod_GET_FUNCTION(place)):
+            prepend(anchor, node)
+        elif is_version_of(APPEND, PyMethod_GET_FUNCTION(place)):
+            prepend(as_node(TORCH, anchor)._next, node)
+        else:
+            place(node)
+        self.fields["_len"] += 1
+        return 0
+
+    cdef int count_erased(self) except -1:
+        self.fields["_len"] -= 1
+        return 0
+
+
+@cython.final
+cdef class TorchHost(Host):
+    cdef object allocate(self):
+        return (<PyTypeObject*>self.node_type).tp_new(self.node_type, <PyObject*>(), NULL)
+
+    cdef GraphState state_of(self, graph):
+        if not (GRAPH.holds_for_class_of(graph) and nodes_are_plain()):
+            raise Unusual
+        cdef dict fields = fields_in(graph)
+        cdef dict names = helper_fields(fields.get("_graph_namespace"), NAMESPACE, 3)
+        used, counts = names.get("_used_names"), names.get("_base_count")
+        names_by_node = names.get("_obj_to_name")
+        index = helper_fields(fields.get("_find_nodes_lookup_table"), INDEX, 1).get("table")
+        owner = fields.get("_owning_module", fields)
+        if not (
+            type(used) is set and type(counts) is dict and type(names_by_node) is dict
+            and isinstance(index, dict) and owner is not fields
+        ):
+            raise Unusual
+        cdef TorchState state = TorchState.__new__(TorchState)
+        state.host, state.graph, state.fields, state.owner = self, graph, fields, owner
+        state.used_names, state.name_counts = <set>used, <dict>counts
+        state.names_by_node, state.index = <dict>names_by_node, index
+        return state
+
+    cdef NodeBase root_of(self, graph):
+        return as_node(self, graph._root)
+
+    cdef int check_constant(self, value) except -1:
+        # torch.fx warns of a bare symbolic number, also inside any registered container.
+        if isinstance(value, symbolic_types) or type(value) in _pytree.SUPPORTED_NODES:
+            raise Unusual
+        return 0
+
+
+cdef Host TORCH = TorchHost()
+TORCH.node_type, TORCH.graph_type = fx.Node, fx.Graph
+TORCH.list_type, TORCH.dict_type = immutable_list, immutable_dict
+TORCH.no_kwargs = immutable_dict()
+TORCH.reserved_names = getattr(fx.graph, "_illegal_names", {})
+TORCH.exact = True
+
+add_stable_type(torch._ops.OpOverload)
+add_stable_type(torch._ops.OpOverloadPacket)
+if layout_fault() is None:
+    add_host(TORCH)
+
+
+cdef Host torch_host():
+    return TORCH
