@@ -1,4 +1,4 @@
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable
 from typing import Any, final
 
 from fastfx.ir.graph import Graph
@@ -10,50 +10,34 @@ WORK_LIMIT: int
 
 @final
 class Folding:
-    """The constants of a graph of any host, found and evaluated. The graph is left untouched.
-
-    skip: nodes for which it is true stay. pure: targets that the user vouches for.
-    size_limit: the bytes a stored value may take beyond what its sources pay for.
-    work_limit: the bytes an intermediate may take beyond its inputs.
-    keep_sources: True if sources stay in memory anyway; False judges net size.
-    constant_inputs: placeholders to treat as sources. prune: also drop unused pure nodes.
-    """
-
-    def __init__(
-        self,
+    def __new__(
+        cls,
         graph: Any,
         dialect: Dialect,
         *,
         skip: Callable[[Any], bool] | None = None,
         pure: Collection[Any] = (),
-        size_limit: int = ...,
-        work_limit: int = ...,
+        size_limit: float = ...,
+        work_limit: float = ...,
         keep_sources: bool = False,
         constant_inputs: Collection[Any] = (),
         prune: bool = True,
+        literals_only: bool = False,
         progress: Callable[[int, int], object] | None = None,
-    ) -> None: ...
+    ) -> Folding: ...
     @property
-    def nodes(self) -> list[Any]:
-        """The nodes whose values are stored, in graph order."""
+    def nodes(self) -> list[Any]: ...
     @property
-    def values(self) -> list[Any]:
-        """What `Dialect.hold` returned for each of `nodes`."""
+    def values(self) -> list[Any]: ...
     @property
     def report(self) -> FoldReport: ...
     @property
-    def changed(self) -> bool:
-        """Whether rewriting would change the graph."""
+    def changed(self) -> bool: ...
     @property
-    def writes_inputs(self) -> bool:
-        """Whether the graph may write to an argument, which a caller could alias to a source."""
-    def sources(self) -> list[Any]:
-        """The get_attr, call_module and placeholder nodes that the folded nodes read."""
-    def copied_sources(self) -> list[Any]:
-        """Those of `sources` whose contents were read: the rest were only viewed."""
-    def constant_graph(self) -> Graph:
-        """A new graph from the constant placeholders, in order, to the tuple of `values`."""
-    def remaining_graph(self, targets: Sequence[str]) -> Graph:
-        """A new per-call graph: all placeholders, and get_attr(targets[i]) for nodes[i]."""
-    def apply(self, targets: Sequence[str]) -> list[Any]:
-        """Make the same change in place, and return the new get_attr nodes."""
+    def writes_inputs(self) -> bool: ...
+    def sources(self) -> list[Any]: ...
+    def copied_sources(self) -> list[Any]: ...
+    def constant_graph(self) -> Graph: ...
+    def remaining_graph(self, targets: Iterable[str]) -> Graph: ...
+    def apply(self, targets: Iterable[str]) -> list[Any]: ...
+    def inline(self) -> None: ...

@@ -1,0 +1,71 @@
+"""The entry points that take a model of any framework, and hand it to that one's dialect."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Collection
+from typing import Any
+
+from fastfx.ir.module import GraphModule
+from fastfx.numpy import folding as numpy_folding
+from fastfx.passes.folding import SIZE_LIMIT
+from fastfx.passes.subject import uses_torch
+
+
+def fold_constants(
+    model: Any,
+    *,
+    skip: Callable[[Any], bool] | None = None,
+    pure: Collection[Any] = (),
+    size_limit: int = SIZE_LIMIT,
+) -> Any:
+    """Return a module that computes the model's constant part once, and always agrees with it.
+
+    The model is left unchanged, and shares its weights with the result. When they change, the
+    constants follow. The result has the per-call `.graph`, and a `.report`.
+
+    Args:
+        model: An nn.Module, a torch.fx or fastfx GraphModule, or an ExportedProgram.
+        skip: Nodes for which this returns true are not folded.
+        pure: Functions of your own that have no side effects, and so may be folded.
+        size_limit: The bytes that a constant may take beyond the weights it is computed from.
+    """
+    if not _is_torch(model, "fold_constants"):
+        return numpy_folding.fold_constants(model, skip=skip, pure=pure, size_limit=size_limit)
+    from fastfx.torch.folding import fold_constants as fold_torch
+
+    return fold_torch(model, skip=skip, pure=pure, size_limit=size_limit)
+
+
+def freeze(
+    model: Any,
+    *,
+    skip: Callable[[Any], bool] | None = None,
+    pure: Collection[Any] = (),
+    size_limit: int = SIZE_LIMIT,
+) -> Any:
+    """Return a plain module for deployment, with constants baked in and unused weights dropped.
+
+    An ExportedProgram gives an ExportedProgram. The model is left unchanged. The arguments are
+    those of `fold_constants`, but size is judged net of the weights that are dropped.
+    """
+    if not _is_torch(model, "freeze"):
+        return numpy_folding.freeze(model, skip=skip, pure=pure, size_limit=size_limit)
+    from fastfx.torch.freezing import freeze as freeze_torch
+
+    return freeze_torch(model, skip=skip, pure=pure, size_limit=size_limit)
+
+
+def _is_torch(model: Any, caller: str) -> bool:
+    if isinstance(model, numpy_folding.FoldedModule):
+        return False
+    if isinstance(model, GraphModule):
+        return uses_torch(model.graph, model)
+    torch = sys.modules.get("torch")
+    if torch is not None and isinstance(model, torch.nn.Module | torch.export.ExportedProgram):
+        return True
+    kind = f"{type(model).__module__}.{type(model).__qualname__}"
+    raise TypeError(
+        f"{caller} takes an nn.Module, a GraphModule or an ExportedProgram, not a {kind}; "
+        "wrap a graph in a GraphModule, and use fastfx.onnx for ONNX models"
+    )

@@ -1,0 +1,5 @@
+from typing import final
+
+@final
+class Ints:
+    def __new__(cls, size: int = 0, value: int = 0) -> Ints: ...

@@ -1,0 +1,1 @@
+"""The NumPy dialect, and folding for graph modules over arrays."""

@@ -1,0 +1,139 @@
+"""The dialect of graphs over NumPy arrays and Python values."""
+
+from __future__ import annotations
+
+import gc
+import itertools
+import types
+import warnings
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from fastfx.ir.module import Attributes, attribute
+from fastfx.numpy.effects import function_effect, method_effect
+from fastfx.numpy.sizes import allocated_size, is_plain_array, owner_of, stored_size
+from fastfx.passes.dialect import PURE, UNKNOWN, Dialect, Effect
+from fastfx.passes.operators import python_effect
+
+_OPAQUE = Effect(unfoldable="it is not an array or an immutable value", container=True)
+_ABSENT = Effect(unfoldable="the graph has no module that holds it", container=True)
+_SCALARS = (bool, int, float, complex, str, bytes, type(None), np.number, np.bool_, np.dtype)
+# Memory that NumPy does not own, such as a mapped file, may overlap any other such memory.
+_FOREIGN = "foreign memory"
+
+
+class NumpyDialect(Dialect):
+    """NumPy's answers for the graph of `root`, which is None for a graph with no module."""
+
+    def __init__(self, root: Any = None) -> None:
+        self.root = root
+
+    def target_effect(self, op: str, target: Any) -> Effect | None:
+        if op == "get_attr":
+            value = self._find(target)
+            if value is _ABSENT:
+                return _ABSENT
+            return PURE if is_plain_array(value) or _is_constant(value) else _OPAQUE
+        if op == "call_function":
+            return python_effect(target)
+        return None if op == "call_method" else UNKNOWN
+
+    def node_effect(self, node: Any) -> Effect:
+        if node.op == "call_function":
+            return function_effect(node.target, node.args, node.kwargs)
+        receiver: Any = node.args[0] if node.args else None
+        is_attribute = getattr(receiver, "op", None) == "get_attr"
+        if is_attribute and self.target_effect("get_attr", receiver.target) is _OPAQUE:
+            return UNKNOWN  # Any object may have a method with the name of one of an array's.
+        return method_effect(node.target, node.args, node.kwargs)
+
+    def storages(self, node: Any) -> Iterator[Hashable]:
+        if self.root is None:
+            # Nothing shows which attributes are tied.
+            yield _FOREIGN
+            return
+        yield node.target
+        yield from _reachable(self._find(node.target))
+        path = node.target.split(".")
+        for length in range(1, len(path)):
+            parent = self._find(".".join(path[:length]))
+            if not isinstance(parent, Attributes):
+                yield id(parent)
+
+    def is_immutable(self, kind: type) -> bool:
+        return issubclass(kind, _SCALARS) or kind is type
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Make warnings errors, so that a node which warns stays and warns on every call."""
+        with warnings.catch_warnings(), np.errstate(all="raise", under="ignore"):
+            warnings.simplefilter("error")
+            yield
+
+    def load(self, node: Any) -> Any:
+        return attribute(self.root, node.target)
+
+    def estimate(self, node: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> int | None:
+        return allocated_size(node.target, args, kwargs)
+
+    def size(self, value: Any) -> int | None:
+        return stored_size(value)
+
+    def source_size(self, node: Any) -> int:
+        return stored_size(self._find(node.target)) or 0
+
+    def is_view(self, value: Any, base: Any) -> bool:
+        if isinstance(value, tuple | list):
+            return bool(value) and all(self.is_view(item, base) for item in value)
+        if isinstance(base, tuple | list):
+            return any(self.is_view(value, item) for item in base)
+        arrays = isinstance(value, np.ndarray) and isinstance(base, np.ndarray)
+        return arrays and owner_of(value) is owner_of(base)
+
+    def attach(self, values: Sequence[Any]) -> list[str]:
+        names = self.unused_names(len(values))
+        for name, value in zip(names, values, strict=True):
+            setattr(self.root, name, value)
+        return names
+
+    def unused_names(self, count: int) -> list[str]:
+        """Return names for `count` constants that the module does not have yet."""
+        names = (f"_folded_constant{number}" for number in itertools.count())
+        return list(itertools.islice((n for n in names if not hasattr(self.root, n)), count))
+
+    def _find(self, target: str) -> Any:
+        try:
+            return _ABSENT if self.root is None else attribute(self.root, target)
+        except AttributeError:
+            return _ABSENT
+
+
+def _is_constant(value: Any) -> bool:
+    return isinstance(value, _SCALARS) or (type(value) is tuple and all(map(_is_constant, value)))
+
+
+def _reachable(start: Any) -> Iterator[Hashable]:
+    """Name the arrays and the other mutable objects that code given `start` can get at."""
+    seen: set[int] = set()
+    stack = [start]
+    while stack:
+        value = stack.pop()
+        if id(value) in seen or isinstance(value, (*_SCALARS, type, types.ModuleType)):
+            continue
+        seen.add(id(value))
+        if isinstance(value, np.ndarray):
+            owner = owner_of(value)
+            yield id(owner) if isinstance(owner, np.ndarray | bytes) else _FOREIGN
+        else:
+            yield id(value)
+            stack += _members(value)
+
+
+def _members(value: Any) -> Sequence[Any]:
+    if isinstance(value, types.FunctionType):
+        # Its globals would lead to the whole program.
+        return [*(value.__closure__ or ()), value.__defaults__, value.__kwdefaults__]
+    return gc.get_referents(value)

@@ -1,0 +1,8 @@
+from typing import Any, final
+
+from fastfx.ir.flow import Flow
+
+@final
+class Numbers:
+    def __new__(cls, flow: Flow) -> Numbers: ...
+    def matches(self, graph: Any) -> bool: ...

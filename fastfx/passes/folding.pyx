@@ -1,0 +1,299 @@
+"""Constant folding for every dialect: analysis, then evaluation, then a choice of rewrites."""
+
+cimport cython
+from cpython.exc cimport PyErr_CheckSignals
+
+from fastfx.ir.edit cimport create_node
+from fastfx.ir.flow cimport Flow
+from fastfx.ir.ints cimport Ints, append
+from fastfx.ir.layout cimport (
+    CALL_MODULE, GET_ATTR, OUTPUT, PLACEHOLDER, GraphState, NodeBase, host_of_graph,
+    pause_collector, resume_collector,
+)
+from fastfx.passes.edits cimport erase_nodes, replace_inputs
+from fastfx.passes.effects cimport (
+    CHECKS, IN_REGION, RANDOM, SETS_MODE, STAYS, UNFOLDABLE, UNKNOWN, WRITES, WRITES_STATE, Effects,
+    Rule,
+)
+from fastfx.passes.frontier cimport GONE, RUNS, STORED, Frontier
+from fastfx.passes.propagation cimport CONSTANT, HELD, INFERRED, Propagation, is_leaf
+from fastfx.passes.storage cimport HAS_MUTABLE_LITERAL, IS_SOURCE, Storage
+
+import copy
+
+from fastfx.ir.graph import Graph
+from fastfx.passes.report import FoldReport
+
+SIZE_LIMIT = 1 << 20
+WORK_LIMIT = 64 << 20
+
+
+@cython.final
+cdef class Folding:
+    """The constants of a graph of any host, found and evaluated. The graph is left untouched.
+
+    Args:
+        skip: Nodes for which this is true stay.
+        pure: Targets that the user vouches for, where the dialect does not know them.
+        size_limit: The bytes that a stored value may take beyond what its sources pay for.
+        work_limit: The bytes that an intermediate may take beyond the order of the weights.
+        keep_sources: True if the sources stay in memory anyway. False judges net size.
+        constant_inputs: Placeholders to treat as sources.
+        prune: Whether to drop unused pure nodes that are not constant, too.
+        literals_only: Whether to store only what `inline` can write into arguments.
+        progress: Called now and then with the numbers of nodes done and to do in all.
+
+    Attributes:
+        nodes: The nodes whose values are stored, in graph order.
+        values: What `Dialect.hold` returned for each of them.
+        changed: Whether rewriting would change the graph.
+        writes_inputs: Whether the graph may write to an argument, which could be a source too.
+    """
+
+    cdef readonly list nodes, values
+    cdef readonly object report
+    cdef readonly bint changed, writes_inputs
+    cdef Flow flow
+    cdef Propagation found
+    cdef Ints fates, stored
+    cdef bint applied
+
+    def __cinit__(
+        self, graph, dialect, *, skip=None, pure=(), size_limit=SIZE_LIMIT, work_limit=WORK_LIMIT,
+        keep_sources=False, constant_inputs=(), prune=True, literals_only=False, progress=None,
+    ):
+        cdef Storage storage = Storage(Effects(graph, dialect, pure), constant_inputs)
+        cdef Frontier frontier = None
+        self.flow, self.writes_inputs = storage.flow, storage.writes_inputs
+        with dialect.evaluating():
+            self.found = Propagation(storage, skip, size_limit, work_limit, literals_only, progress)
+            frontier = Frontier(self.found, keep_sources, prune)
+            self.fates = frontier.fates
+            self.collect_values()
+        if self.values is None:
+            raise RuntimeError("the dialect's evaluating() context swallowed an exception")
+        self.report = self.make_report(frontier)
+
+    def sources(self):
+        """Return the get_attr, call_module and placeholder nodes that the folded nodes read."""
+        cdef Ints inside = self.constant_part(), marks = self.found.storage.marks
+        cdef Py_ssize_t i
+        return [
+            self.flow.nodes[i]
+            for i in range(self.flow.size)
+            if inside.at[i] and marks.at[i] & IS_SOURCE
+        ]
+
+    def copied_sources(self):
+        """Return those of `sources` whose contents were read. The rest were only viewed."""
+        cdef Ints inside = self.constant_part(), read = Ints(self.flow.size)
+        cdef Ints owners = self.found.owners
+        cdef Py_ssize_t i, k, owner
+        for i in range(self.flow.size):
+            if inside.at[i] and not self.found.states.at[i] & INFERRED:
+                read.at[i] = self.flow.ops[i] == CALL_MODULE
+                for k in range(self.flow.input_start[i], self.flow.input_start[i + 1]):
+                    owner = owners.at[self.flow.inputs[k]]
+                    read.at[owner] |= owner != owners.at[i] and is_leaf(self.flow, owner)
+        return [self.flow.nodes[i] for i in range(self.flow.size) if read.at[i]]
+
+    def constant_graph(self):
+        """Return a new graph from the constant placeholders, in order, to the tuple of values."""
+        cdef Ints inside = self.constant_part()
+        cdef Copier copier = Copier(self.flow)
+        cdef Py_ssize_t i
+        for i in range(self.flow.size):
+            if not inside.at[i]:
+                if self.flow.ops[i] == PLACEHOLDER and self.found.storage.marks.at[i] & IS_SOURCE:
+                    copier.copy(i)
+            elif self.found.states.at[i] & INFERRED:
+                raise ValueError(f"{self.flow.nodes[i]} was inferred, so no graph computes it")
+            else:
+                copier.copy(i)
+        copier.graph.output(self.flow.substitute(tuple(self.nodes), copier.copies))
+        return copier.graph
+
+    def remaining_graph(self, targets):
+        """Return a new per-call graph, with a get_attr of `targets[i]` in place of `nodes[i]`."""
+        cdef Copier copier = Copier(self.flow)
+        cdef Py_ssize_t i
+        names = iter(self.check_targets(targets))
+        cdef bint collecting = pause_collector()
+        try:
+            for i in range(self.flow.size):
+                if self.fates.at[i] == RUNS:
+                    copier.copy(i)
+                elif self.fates.at[i] == STORED:
+                    copier.add(i, "get_attr", next(names), None, None)
+        finally:
+            resume_collector(collecting)
+        copier.graph._codegen = copy.copy(self.flow.graph._codegen)
+        return copier.graph
+
+    def apply(self, targets):
+        """Make that change in place: each of `nodes` becomes a get_attr itself. Return them."""
+        targets = self.check_targets(targets)
+        self.applied = True
+        for node, target in zip(self.nodes, targets):
+            PyErr_CheckSignals()
+            try:
+                turn_into_attribute(node, target)
+            except BaseException:
+                # Ctrl-C can land inside torch's setters, and half of the change is no valid node.
+                turn_into_attribute(node, target)
+                raise
+        erase_nodes(self.flow.graph, self.nodes_with((GONE,)))
+        return list(self.nodes)
+
+    def inline(self):
+        """Make the change in place by writing each value into its users' arguments."""
+        cdef Py_ssize_t i
+        cdef list stand_ins = list(self.flow.nodes)
+        self.check_targets([""] * self.stored.size)
+        self.applied = True
+        for i in range(self.stored.size):
+            stand_ins[self.stored.at[i]] = self.values[i]
+        for i in range(self.flow.size):
+            if self.fates.at[i] == RUNS:
+                replace_inputs(self.flow, i, stand_ins)
+        erase_nodes(self.flow.graph, self.nodes_with((GONE, STORED)))
+
+    cdef list nodes_with(self, tuple fates):
+        cdef Py_ssize_t i
+        return [self.flow.nodes[i] for i in range(self.flow.size) if self.fates.at[i] in fates]
+
+    cdef list check_targets(self, targets):
+        cdef list names = list(targets)
+        if self.applied:
+            raise RuntimeError("this folding has been applied to its graph already")
+        if len(names) != self.stored.size or not all([isinstance(name, str) for name in names]):
+            raise ValueError(f"expected {self.stored.size} attribute names, one for each value")
+        return names
+
+    cdef int collect_values(self) except -1:
+        cdef Ints missing = Ints()
+        cdef Py_ssize_t i
+        self.stored = Ints()
+        for i in range(self.flow.size):
+            self.changed |= self.fates.at[i] != RUNS
+            if self.fates.at[i] != STORED:
+                self.found.held[i] = None
+                continue
+            append(self.stored, i)
+            if not self.found.states.at[i] & HELD:
+                append(missing, i)
+        if missing.size:
+            self.found.replay(missing)
+        self.nodes = [self.flow.nodes[self.stored.at[i]] for i in range(self.stored.size)]
+        self.values = [self.found.held[self.stored.at[i]] for i in range(self.stored.size)]
+        self.found.held = self.found.values = None
+        return 0
+
+    cdef Ints constant_part(self):
+        """Mark what the stored values come from, and the checks that no longer run."""
+        cdef Ints roots = Ints()
+        cdef Py_ssize_t i
+        for i in range(self.flow.size):
+            if self.fates.at[i] == STORED or (
+                self.fates.at[i] == GONE and self.found.effects.flags.at[i] & CHECKS
+            ):
+                append(roots, i)
+        return self.found.cone(roots)
+
+    cdef object make_report(self, Frontier frontier):
+        cdef Py_ssize_t i
+        cdef list folded = [], pruned = []
+        cdef dict left = {}
+        for i in range(self.flow.size):
+            if self.fates.at[i] == RUNS:
+                if looks_constant(self.found, i):
+                    left[self.flow.nodes[i].name] = reason_for(self.found, i)
+            elif not is_leaf(self.flow, i):
+                names = folded if self.found.states.at[i] & CONSTANT else pruned
+                names.append(self.flow.nodes[i].name)
+        return FoldReport(
+            folded=tuple(folded),
+            stored=tuple([node.name for node in self.nodes]),
+            pruned=tuple(pruned),
+            bytes_added=frontier.bytes_added,
+            bytes_freed=frontier.bytes_freed,
+            left=left,
+        )
+
+
+@cython.final
+@cython.internal
+cdef class Copier:
+    """Builds a fastfx graph out of some of the nodes of any graph."""
+
+    cdef Flow flow
+    cdef object graph
+    cdef GraphState state
+    cdef list copies
+
+    def __cinit__(self, Flow flow not None):
+        self.flow, self.graph, self.copies = flow, Graph(), [None] * flow.size
+        self.state = host_of_graph(self.graph).state_of(self.graph)
+
+    cdef int copy(self, Py_ssize_t i) except -1:
+        args = self.flow.substitute(self.flow.args[i], self.copies)
+        kwargs = self.flow.kwargs[i]
+        kwargs = self.flow.substitute(kwargs, self.copies) if kwargs else None
+        return self.add(i, self.flow.nodes[i].op, self.flow.targets[i], args, kwargs)
+
+    cdef int add(self, Py_ssize_t i, op, target, args, kwargs) except -1:
+        PyErr_CheckSignals()
+        node = self.flow.nodes[i]
+        cdef NodeBase made = create_node(self.state, op, target, args, kwargs, node.name, node.type)
+        if node.meta:
+            made.meta = copy.copy(node.meta)
+        self.copies[i] = made
+        return 0
+
+
+cdef int turn_into_attribute(node, target) except -1:
+    node.args = ()
+    if node.kwargs:
+        node.kwargs = {}
+    node.op = "get_attr"
+    node.target = target
+    return 0
+
+
+cdef bint looks_constant(Propagation found, Py_ssize_t i) noexcept:
+    """Whether a reader of the graph would expect a node that stays to have been folded."""
+    cdef Flow flow = found.flow
+    cdef Py_ssize_t k
+    if is_leaf(flow, i):
+        return found.storage.marks.at[i] & IS_SOURCE and not found.states.at[i] & CONSTANT
+    if flow.ops[i] == OUTPUT:
+        return False
+    for k in range(flow.input_start[i], flow.input_start[i + 1]):
+        if not found.states.at[flow.inputs[k]] & CONSTANT:
+            return found.states.at[i] & CONSTANT != 0
+    return True
+
+
+cdef object reason_for(Propagation found, Py_ssize_t i):
+    cdef Py_ssize_t flags = found.effects.flags.at[i]
+    if i in found.reasons:
+        return found.reasons[i]
+    if flags & UNFOLDABLE:
+        return (<Rule>found.effects.rules[i]).effect.unfoldable
+    if found.flow.ops[i] in (GET_ATTR, PLACEHOLDER):
+        return "it may be changed in place"
+    if flags & UNKNOWN:
+        return "it is not known to be pure"
+    if flags & RANDOM:
+        return "it draws random numbers"
+    if flags & WRITES_STATE:
+        return "it changes its module's state"
+    if flags & (STAYS | SETS_MODE):
+        return "it has a side effect"
+    if flags & IN_REGION:
+        return "it runs under a mode that the graph sets"
+    if found.storage.marks.at[i] & HAS_MUTABLE_LITERAL:
+        return "one of its arguments is an object that can be changed"
+    if flags & WRITES:
+        return "it writes to a value that each call needs afresh"
+    return "it makes or reads a value that may be changed in place"

@@ -1,0 +1,13 @@
+from collections.abc import Iterable
+from typing import Any
+
+from fastfx.errors import GraphError
+from fastfx.ir.flow import Flow
+from fastfx.passes.dialect import Dialect
+
+class CycleError(GraphError):
+    nodes: list[Any]
+    def __init__(self, nodes: Iterable[Any]) -> None: ...
+
+def sort_topologically(subject: Any, *, dialect: Dialect | None = None) -> bool: ...
+def stable_order(flow: Flow) -> list[Any]: ...

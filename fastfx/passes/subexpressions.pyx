@@ -1,0 +1,130 @@
+"""Common subexpression elimination, by numbering values in one sweep."""
+
+cimport cython
+from cpython.exc cimport PyErr_CheckSignals
+
+from fastfx.ir.flow cimport Flow
+from fastfx.ir.ints cimport Ints
+from fastfx.passes.comparison cimport Numbers, hash_arguments, same_arguments
+from fastfx.passes.edits cimport erase_nodes, replace_inputs
+from fastfx.passes.effects cimport IMPURE, SETS_MODE, UNKNOWN, Effects
+from fastfx.passes.storage cimport (
+    ESCAPES, HAS_MUTABLE_LITERAL, OF_SOURCE, Storage, group_of, is_written, state_of,
+)
+
+from fastfx.passes.subject import Subject
+
+
+def eliminate_common_subexpressions(subject, *, pure=(), dialect=None):
+    """Merge pure nodes that compute the same value, and tell whether there were any.
+
+    Nodes are not merged across a write to what they read, a change of mode or an unknown call,
+    nor if either result is written, nor if the caller gets both. `pure` lists targets that the
+    user vouches for.
+    """
+    work = Subject(subject, dialect)
+    cdef Numbering numbering = Numbering(Storage(Effects(work.graph, work.dialect, pure)))
+    if not numbering.repeats:
+        return False
+    with work.editing():
+        merge(numbering.flow, numbering.originals)
+    return True
+
+
+@cython.final
+@cython.internal
+cdef class Numbering:
+    """Finds, for each node, the earliest node that can stand in for it."""
+
+    cdef Storage storage
+    cdef Flow flow
+    cdef Numbers numbers
+    cdef Ints originals  # by position
+    cdef Py_ssize_t repeats
+    cdef Ints hashes, returned  # by position
+    cdef Ints table  # positions, by open addressing on their hashes
+    # The positions of the latest events that make earlier results unusable.
+    cdef Ints latest_write  # by group
+    cdef Py_ssize_t latest_barrier, latest_source_write, latest_outside_write
+
+    def __cinit__(self, Storage storage not None):
+        cdef Py_ssize_t i, room = 16, size = storage.flow.size
+        while room < 2 * size:
+            room *= 2
+        self.storage, self.flow = storage, storage.flow
+        self.numbers = Numbers(self.flow)
+        self.originals, self.hashes, self.returned = self.numbers.of, Ints(size), Ints(size)
+        self.table, self.latest_write = Ints(room, -1), Ints(storage.groups.size, -1)
+        self.latest_barrier = self.latest_source_write = self.latest_outside_write = -1
+        for i in range(size):
+            PyErr_CheckSignals()
+            if storage.effects.flags.at[i] & IMPURE:
+                self.note_effects(i)
+            elif not storage.marks.at[i] & HAS_MUTABLE_LITERAL and not is_written(storage, i):
+                self.number(i)
+
+    cdef int note_effects(self, Py_ssize_t i) except -1:
+        cdef Storage storage = self.storage
+        cdef Py_ssize_t k, group
+        if storage.effects.flags.at[i] & (UNKNOWN | SETS_MODE):
+            self.latest_barrier = i
+        for k in range(storage.write_start.at[i], storage.write_start.at[i + 1]):
+            group = group_of(storage, storage.written.at[k])
+            self.latest_write.at[group] = i
+            if storage.origins.at[group] & OF_SOURCE:
+                self.latest_source_write = i
+            if storage.origins.at[group] & ~OF_SOURCE:
+                self.latest_outside_write = i
+        return 0
+
+    cdef int number(self, Py_ssize_t i) except -1:
+        cdef Py_ssize_t earlier, mask = self.table.size - 1
+        cdef size_t code = hash_arguments(self.numbers, i, self.storage.effects.kinds.at[i])
+        cdef Py_ssize_t slot = code & mask
+        self.hashes.at[i] = code
+        self.returned.at[i] = self.storage.marks.at[i] & ESCAPES
+        while self.table.at[slot] >= 0:
+            earlier = self.table.at[slot]
+            if self.hashes.at[earlier] == self.hashes.at[i] and self.same_call(earlier, i):
+                if self.is_stale(earlier, i):
+                    break
+                if not (self.returned.at[earlier] and self.returned.at[i]):
+                    self.returned.at[earlier] |= self.returned.at[i]
+                    self.originals.at[i] = earlier
+                    self.repeats += 1
+                return 0
+            slot = (slot + 1) & mask
+        self.table.at[slot] = i
+        return 0
+
+    cdef bint is_stale(self, Py_ssize_t earlier, Py_ssize_t i) noexcept:
+        """Whether what node `i` reads may have changed since the same call at `earlier`."""
+        cdef Py_ssize_t k, latest = self.latest_barrier
+        latest = max(latest, self.latest_change(state_of(self.storage, i)))
+        for k in range(self.flow.input_start[i], self.flow.input_start[i + 1]):
+            latest = max(latest, self.latest_change(self.flow.inputs[k]))
+        return latest > earlier
+
+    cdef Py_ssize_t latest_change(self, Py_ssize_t place) noexcept:
+        """Sources are told apart by the dialect, but an input may be any memory from outside."""
+        cdef Py_ssize_t group = group_of(self.storage, place), latest = self.latest_write.at[group]
+        if self.storage.origins.at[group]:
+            latest = max(latest, self.latest_outside_write)
+        if self.storage.origins.at[group] & ~OF_SOURCE:
+            latest = max(latest, self.latest_source_write)
+        return latest
+
+    cdef bint same_call(self, Py_ssize_t i, Py_ssize_t j) except -1:
+        cdef Ints kinds = self.storage.effects.kinds
+        return kinds.at[i] == kinds.at[j] and same_arguments(self.numbers, i, self.numbers, j)
+
+
+cdef int merge(Flow flow, Ints originals) except -1:
+    cdef Py_ssize_t i
+    cdef list stand_ins = [flow.nodes[originals.at[i]] for i in range(flow.size)]
+    for i in range(flow.size):
+        if originals.at[i] == i:
+            replace_inputs(flow, i, stand_ins)
+    return erase_nodes(
+        flow.graph, [flow.nodes[i] for i in range(flow.size) if originals.at[i] != i]
+    )

@@ -1,0 +1,88 @@
+"""What a pass is given, a module or a graph, and the dialect that goes with it."""
+
+from __future__ import annotations
+
+import functools
+import pkgutil
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+from fastfx.ir.graph import Graph
+from fastfx.ir.module import attribute, attribute_targets
+from fastfx.passes.dialect import Dialect
+
+# By name, so that a framework is imported only once a graph needs it.
+_TORCH_DIALECT = "fastfx.torch.dialect:TorchDialect"
+_NUMPY_DIALECT = "fastfx.numpy.dialect:NumpyDialect"
+
+_postponed: ContextVar[Subject | None] = ContextVar("postponed", default=None)
+
+
+class Subject:
+    """A graph to edit, and the module to recompile afterwards if it came in one."""
+
+    def __init__(self, subject: Any, dialect: Dialect | None = None) -> None:
+        is_graph = hasattr(subject, "create_node")
+        if not is_graph and not (hasattr(subject, "graph") and hasattr(subject, "recompile")):
+            raise TypeError(
+                f"a pass takes a Graph or a GraphModule, not {type(subject).__name__}; "
+                "for an ExportedProgram, pass its module()"
+            )
+        self.graph = subject if is_graph else subject.graph
+        self.module = None if is_graph else subject
+        #: What holds the graph's attributes, if anything does.
+        self.root = self.graph.owning_module if is_graph else subject
+        #: Whether the module has edits that a pass manager has yet to recompile.
+        self.is_stale = False
+        if dialect is not None:
+            self.dialect = dialect
+
+    @functools.cached_property
+    def dialect(self) -> Dialect:
+        name = _TORCH_DIALECT if uses_torch(self.graph, self.root) else _NUMPY_DIALECT
+        dialect: Dialect = pkgutil.resolve_name(name)(self.root)
+        return dialect
+
+    @contextmanager
+    def editing(self) -> Iterator[None]:
+        """Recompile the module after the block, even one cut short: every edit is valid."""
+        try:
+            yield
+        finally:
+            self.refresh()
+
+    @contextmanager
+    def postponing(self) -> Iterator[None]:
+        """Have the passes that run in the block set `is_stale` and not recompile."""
+        token = _postponed.set(self)
+        try:
+            yield
+        finally:
+            _postponed.reset(token)
+
+    def refresh(self) -> None:
+        """Make the module run the graph as it is now, or leave that to a running pass manager."""
+        managed = _postponed.get()
+        if managed is not None and managed.graph is self.graph:
+            managed.is_stale = True
+        elif self.module is not None:
+            self.dialect.refresh(self.module)
+        self.is_stale = False
+
+
+def uses_torch(graph: Any, root: Any) -> bool:
+    """Tell whether a graph is torch's own, or calls or reads anything of torch's."""
+    torch = sys.modules.get("torch")
+    if torch is None:
+        return False
+    if not isinstance(graph, Graph) or isinstance(root, torch.nn.Module):
+        return True
+    values = (attribute(root, target, None) for target in attribute_targets(graph))
+    if any(isinstance(value, torch.Tensor | torch.nn.Module) for value in values):
+        return True
+    targets = {id(node.target): node.target for node in graph.nodes}
+    packages = (str(getattr(target, "__module__", "")) for target in targets.values())
+    return any(package.partition(".")[0] == "torch" for package in packages)
