@@ -19,16 +19,18 @@ class Outputs:
         outputs.create("model.bin").write(data)
     ```
 
-    Each file is written beside its destination under a hidden name. A destination that is a
-    symbolic link is replaced, not written through: its target may be a cache's shared blob.
+    The files belong in one folder, and are written under their own names in a hidden one inside
+    it, where they can be tried out together. A destination that is a symbolic link is replaced,
+    not written through: its target may be a cache's shared blob.
     """
 
     def __init__(self) -> None:
         self._drafts: list[_Draft] = []
+        self._hidden = f".fastfx-{os.urandom(6).hex()}"
 
     def create(self, path: str | os.PathLike[str]) -> BinaryIO:
         """Open a file that will become ``path``. The first file created is the last to appear."""
-        draft = _Draft(Path(path))
+        draft = _Draft(Path(path), self._hidden)
         self._drafts.append(draft)
         return draft.open()
 
@@ -78,17 +80,18 @@ class Outputs:
 class _Draft:
     """One file in the making."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, hidden: str) -> None:
         if path.exists() and not path.is_file():
             code = errno.EISDIR if path.is_dir() else errno.EINVAL
             raise OSError(code, "The output must be a regular file", str(path))
         self.path = path
-        self.temporary = path.with_name(f".{path.name[:40]}.{os.urandom(6).hex()}.tmp")
-        self.previous = self.temporary.with_suffix(".old")
+        self.temporary = path.parent / hidden / path.name
+        self.previous = self.temporary.with_name(os.urandom(6).hex())
         self.file: BinaryIO | None = None
 
     def open(self) -> BinaryIO:
         try:
+            self.temporary.parent.mkdir(exist_ok=True)
             self.file = self.temporary.open("xb")
         except OSError as error:
             error.filename = str(self.path)
@@ -125,3 +128,5 @@ class _Draft:
                 self.file.close()
         with suppress(OSError):
             self.temporary.unlink()
+        with suppress(OSError):  # The last of the drafts succeeds.
+            self.temporary.parent.rmdir()

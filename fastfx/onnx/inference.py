@@ -1,0 +1,206 @@
+"""Types and shapes of values, from the onnx package's inference on a copy without weights.
+
+Shapes follow from the model's inputs alone. Those that the file declares for other values are not
+believed: they go stale when someone makes an input dynamic, and a loop's body declares the shapes
+of its first iteration.
+
+Inference runs in a child process, so that a malformed node cannot crash or hang this one.
+"""
+
+from __future__ import annotations
+
+import importlib.util
+import subprocess
+import sys
+from collections.abc import Iterator
+from operator import getitem
+from pathlib import Path
+
+from fastfx.errors import require
+from fastfx.ir.node import Node
+from fastfx.onnx import fields as F
+from fastfx.onnx.model import Model, Scope
+from fastfx.onnx.operators import Attribute, Operator, Sparse
+from fastfx.onnx.pieces import Piece, join
+from fastfx.onnx.tensor import Tensor
+from fastfx.onnx.value_types import TensorType
+from fastfx.onnx.wire import SMALL, Message, field, integer_field, nest
+
+TIME_LIMIT = 60  # seconds
+
+# From IR version 4 on, an initializer need not be an input.
+_LEAST_IR_VERSION = 4
+
+
+class InferenceFailed(Exception):
+    """The onnx package could not infer a model's shapes. The message says why."""
+
+
+def onnx_folder() -> str:
+    """Return where the onnx package is without importing it, or say how to install it."""
+    spec = importlib.util.find_spec("onnx")
+    origin = spec.origin if spec is not None and spec.origin else require("onnx").__file__
+    return str(Path(origin or "").parent)
+
+
+def known_types(model: Model, values: list[Node]) -> dict[Node, TensorType]:
+    """Return the types of those values that are constants or inputs of the model."""
+    types = {}
+    for value in values:
+        if value.op == "get_attr" and isinstance(tensor := model.constants[value.target], Tensor):
+            types[value] = TensorType(tensor.element_type, tensor.dims)
+        elif value in model.main.inputs and (
+            declared := TensorType.read(model.main.inputs[value].info or b"")
+        ):
+            types[value] = declared
+    return types
+
+
+def infer_types(model: Model, values: list[Node]) -> dict[Node, TensorType]:
+    """Return the types of as many of the values as can be inferred, or raise InferenceFailed."""
+    worker = Path(__file__).with_name("inference_worker.py")
+    try:
+        result = subprocess.run(
+            [sys.executable, "-I", "-S", str(worker), onnx_folder()],
+            input=_Skeleton(model).encode(),
+            capture_output=True,
+            timeout=TIME_LIMIT,
+        )
+    except subprocess.TimeoutExpired:
+        raise InferenceFailed(f"it took more than {TIME_LIMIT} seconds") from None
+    if result.returncode:
+        lines = result.stderr.decode(errors="replace").strip().splitlines()
+        raise InferenceFailed(lines[-1][:200] if lines else f"exit status {result.returncode}")
+    wanted = {_name(value): value for value in values}
+    types = {}
+    for info in _value_infos(Message(result.stdout).string(F.MODEL_GRAPH)):
+        value = wanted.get(Message(info).string(F.VALUE_NAME))
+        if value is not None and (inferred := TensorType.read(info)):
+            types[value] = inferred
+    return types
+
+
+def _value_infos(encoded: bytes) -> Iterator[bytes]:
+    """Yield what a graph and its subgraphs say of their values."""
+    graph = Message(encoded)
+    yield from graph.strings(F.GRAPH_INPUT)
+    yield from graph.strings(F.GRAPH_VALUE_INFO)
+    for node in graph.strings(F.GRAPH_NODE):
+        for attribute in Message(node).strings(F.NODE_ATTRIBUTE):
+            for subgraph in Message(attribute).strings(F.ATTRIBUTE_GRAPH):
+                yield from _value_infos(subgraph)
+
+
+def _name(node: Node | None) -> bytes:
+    """In the copy, values go by their nodes' names, which no two scopes share."""
+    return b"" if node is None else node.name.encode()
+
+
+def _misleads(operator: Operator) -> bool:
+    """Tell whether runtimes may give other sizes than inference does."""
+    # They drop a last window that starts in the padding, where the older opsets count it.
+    ceil_mode = operator.attribute("ceil_mode")
+    return ceil_mode is not None and not ceil_mode.is_zero
+
+
+class _Skeleton:
+    """Encodes the copy: the nodes, the small constants, and only the types of the large ones."""
+
+    def __init__(self, model: Model) -> None:
+        self._model, self._members = model, model.members()
+
+    def encode(self) -> bytes:
+        model = self._model
+        pieces: list[Piece] = [
+            integer_field(F.MODEL_IR_VERSION, max(model.ir_version, _LEAST_IR_VERSION)),
+            *(field(F.MODEL_OPSET, entry) for entry in model.opset_imports),
+            *nest(F.MODEL_GRAPH, self._scope(model.main)),
+        ]
+        for function in model.functions:
+            pieces += nest(F.MODEL_FUNCTION, [*function.rest, *self._scope(function)])
+        return join(pieces)
+
+    def _scope(self, scope: Scope) -> list[Piece]:
+        pieces: list[Piece] = []
+        node_field = F.FUNCTION_NODE if scope.is_function else F.GRAPH_NODE
+        for node, port in scope.inputs.items():
+            if scope.is_function:
+                pieces.append(field(F.FUNCTION_INPUT, _name(node)))
+            else:
+                info = _declared(port.info, with_shape=scope is self._model.main)
+                pieces.append(field(F.GRAPH_INPUT, field(F.VALUE_NAME, _name(node)) + info))
+        for node in self._members[scope]:
+            if call := self._call(node):
+                pieces += nest(node_field, call)
+            if not scope.is_function and (info := self._info(node)):
+                pieces.append(field(F.GRAPH_VALUE_INFO, field(F.VALUE_NAME, _name(node)) + info))
+        for index, (port, value) in enumerate(zip(scope.outputs, scope.end.args, strict=False)):
+            name = b"%s.%d" % (_name(scope.end), index)
+            copy = field(F.NODE_INPUT, _name(value)) + field(F.NODE_OUTPUT, name)
+            pieces.append(field(node_field, copy + field(F.NODE_OP_TYPE, b"Identity")))
+            if scope.is_function:
+                pieces.append(field(F.FUNCTION_OUTPUT, name))
+            else:
+                info = _declared(port.info, with_shape=False)
+                pieces.append(field(F.GRAPH_OUTPUT, field(F.VALUE_NAME, name) + info))
+        return pieces
+
+    def _info(self, node: Node) -> bytes:
+        """Declare what inference cannot find out: a large constant's type, or a foreign node's."""
+        if node.op == "get_attr":
+            tensor = self._model.constants[node.target]
+            if isinstance(tensor, Sparse) or _is_small(tensor):
+                return b""
+            return TensorType(tensor.element_type, tensor.dims).encode()
+        operator = node.args[0].target if node.target is getitem else node.target
+        if not (operator.domain or _misleads(operator)):
+            return b""
+        origin = self._model.origins[node]
+        return _declared(origin.scope.value_info.get(origin.name), with_shape=False)
+
+    def _call(self, node: Node) -> list[Piece]:
+        if node.op == "get_attr":
+            tensor = self._model.constants[node.target]
+            if isinstance(tensor, Sparse) or not _is_small(tensor):
+                return []
+            operator, outputs = Operator.constant(tensor), [_name(node)]
+        elif node.target is getitem or _misleads(node.target):
+            return []
+        else:
+            operator, outputs = node.target, _output_names(node)
+        pieces: list[Piece] = [field(F.NODE_INPUT, _name(value)) for value in node.args]
+        pieces += [field(F.NODE_OUTPUT, name) for name in outputs]
+        pieces.append(operator.header)
+        for attribute in operator.attributes:
+            pieces += nest(F.NODE_ATTRIBUTE, self._attribute(attribute))
+        return pieces
+
+    def _attribute(self, attribute: Attribute) -> list[Piece]:
+        pieces: list[Piece] = [attribute.plain]
+        for number, part in attribute.parts:
+            if isinstance(part, Scope):
+                pieces += nest(number, self._scope(part))
+            elif isinstance(part, Tensor) and _is_small(part):
+                pieces += nest(number, part.encode(b""))
+        return pieces
+
+
+def _is_small(tensor: Tensor) -> bool:
+    return tensor.nbytes < SMALL and not (tensor.external and tensor.raw is None)
+
+
+def _declared(info: bytes | None, with_shape: bool) -> bytes:
+    declared = TensorType.read(info) if info else None
+    if declared is None:
+        return b""
+    return (declared if with_shape else declared._replace(dims=None)).encode()
+
+
+def _output_names(node: Node) -> list[bytes]:
+    if node.target.present == (True,):
+        return [_name(node)]
+    used = {user.args[1]: _name(user) for user in node.users if user.target is getitem}
+    return [
+        used.get(index, b"%s.%d" % (_name(node), index)) if present else b""
+        for index, present in enumerate(node.target.present)
+    ]

@@ -1,0 +1,139 @@
+"""What is known of shapes folds, and nothing else does."""
+
+import numpy as np
+import onnx
+import pytest
+
+from fastfx.errors import FastfxError
+from fastfx.onnx import fold, fold_file, inference
+from tests.onnx_models.helpers import assert_same, checked_fold, operators, parse, ramp, run
+
+BATCHES = [{"x": ramp(batch, 3, 4)} for batch in (1, 2, 5)]
+
+
+def picks(body):
+    return parse(f"""g (float[N, 3, 4] x) => (int64[K] y)
+        <int64[1] zero = {{0}}, int64[1] one = {{1}}, int64[1] last = {{-1}}, int64[1] end = {{9}}>
+        {{ h = Relu(x) s = Shape(h) {body} }}""")
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "y = Gather(s, last)",
+        "y = Slice(s, one, end)",
+        "y = Shape<start = -2>(h)",
+        "y = Shape(s)",
+        "i = Add(one, one) y = Gather(s, i)",
+        "c = Concat<axis = 0>(end, s) y = Gather(c, last)",
+        "c = Cast<to = 6>(s) g = Gather(c, one) y = Cast<to = 7>(g)",
+        "r = Slice(s, last, zero, zero, last) y = Neg(r)",
+    ],
+)
+def test_static_sizes_of_a_dynamic_shape_fold(body):
+    assert not operators(checked_fold(picks(body), *BATCHES))
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "y = Gather(s, zero)",
+        "y = Slice(s, zero, last)",
+        "n = Size(h) y = Unsqueeze(n, zero)",
+        "b = Cast<to = 9>(s) g = Gather(b, zero) y = Cast<to = 7>(g)",
+        "n = Gather(s, zero) y = Slice(end, zero, n)",
+    ],
+)
+def test_a_dynamic_size_never_folds(body):
+    assert operators(checked_fold(picks(body), *BATCHES, {"x": ramp(0, 3, 4)}))["Relu"] == 1
+
+
+@pytest.mark.parametrize("size", [None, -1, "named"])
+def test_a_missing_negative_or_named_dimension_is_unknown(size):
+    model = parse("g (float[2] x) => (int64[1] y) { y = Shape(x) }")
+    model.graph.input[0].CopyFrom(onnx.helper.make_tensor_value_info("x", 1, [size]))
+    assert operators(fold(model)) == {"Shape": 1}
+
+
+def test_shapes_left_over_from_a_static_export_are_not_believed():
+    model = parse("""g (float[N, 4] x) => (int64[2] y, float[1, 4] h) <float[1, 4] r> {
+        r = Relu(x)
+        h = Neg(r)
+        a = Shape(r)
+        b = Shape(h)
+        y = Add(a, b)
+    }""")
+    assert_same(run(fold(model), x=ramp(3, 4))[:1], [np.int64([6, 8])])
+
+
+def test_the_default_of_an_input_says_nothing_about_shapes():
+    model = parse("""g (float[6] x, int64[2] shape = {2, 3}) => (int64[2] y) {
+        r = Reshape(x, shape)
+        y = Shape(r)
+    }""")
+    checked_fold(model, {"x": ramp(6)}, {"x": ramp(6), "shape": np.int64([6, 1])})
+
+
+def test_pooling_that_rounds_up_is_left_to_the_runtime():
+    model = parse("""g (float[1, 1, 5] x) => (int64[3] y) {
+        p = MaxPool<kernel_shape = [2], strides = [2], pads = [1, 1], ceil_mode = 1>(x)
+        y = Shape(p)
+    }""")
+    checked_fold(model, {"x": ramp(1, 1, 5)})
+
+
+def test_cast_like_needs_only_a_type():
+    model = parse("""g (float16[N] x) => (float16[N] y) <float half = {0.5}> {
+        h = Neg(x)
+        c = CastLike(half, h)
+        y = Mul(h, c)
+    }""")
+    folded = checked_fold(model, {"x": ramp(3, dtype="float16")})
+    assert operators(folded) == {"Neg": 1, "Mul": 1}
+
+
+def halving(layers):
+    steps = "".join(
+        f"""s{i} = Shape<start = 1>(v{i}) half{i} = Div(s{i}, two)
+        v{i + 1} = Slice(v{i}, zero, half{i}, one) """
+        for i in range(layers)
+    )
+    return parse(f"""g (float[N, L] v0) => (float[N, M] v{layers})
+        <int64[1] zero = {{0}}, int64[1] one = {{1}}, int64[1] two = {{2}}> {{ {steps} }}""")
+
+
+def test_fixed_input_shapes_fold_through_every_layer():
+    folded = checked_fold(halving(4), {"v0": ramp(3, 64)}, input_shapes={"v0": [None, 64]})
+    assert operators(folded) == {"Slice": 4}
+    dims = folded.graph.input[0].type.tensor_type.shape.dim
+    assert (dims[0].dim_param, dims[1].dim_value) == ("N", 64)
+
+
+def test_rounds_are_bounded_and_the_report_says_so(tmp_path, monkeypatch):
+    monkeypatch.setattr("fastfx.onnx.folding.MAX_ROUNDS", 2)
+    onnx.save(halving(6), path := tmp_path / "model.onnx")
+    report = fold_file(path, path, input_shapes={"v0": [1, 64]}, check=True)
+    assert report.operators["Shape"][1] > 0
+    assert "2 rounds" in report.notes[0]
+
+
+@pytest.mark.parametrize(
+    ("shapes", "message"),
+    [
+        ({"z": [1]}, "no input 'z'; its inputs are x"),
+        ({"x": [1, 3]}, "has 3 dimensions, not 2"),
+        ({"x": [1, 5, 4]}, "dimension 1 of input 'x' is 3, not 5"),
+        ({"x": "1,3"}, "integers or None"),
+    ],
+)
+def test_wrong_input_shapes_are_refused(shapes, message):
+    with pytest.raises(FastfxError, match=message):
+        fold(picks("y = Neg(s)"), input_shapes=shapes)
+
+
+def test_the_rest_folds_when_inference_fails(tmp_path, monkeypatch):
+    monkeypatch.setattr(inference, "TIME_LIMIT", 0)
+    onnx.save(picks("i = Add(one, one) y = Gather(s, i)"), path := tmp_path / "model.onnx")
+    report = fold_file(path, path, check=True)
+    assert (report.operators["Add"], report.operators["Shape"]) == ((1, 0), (1, 1))
+    assert "inference failed" in report.notes[0]
