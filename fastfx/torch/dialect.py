@@ -1,0 +1,316 @@
+"""The answers that fastfx's passes need about the nodes of a PyTorch graph."""
+
+from __future__ import annotations
+
+import copy
+import enum
+import itertools
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from functools import reduce
+from typing import Any, Final
+
+import torch
+from torch import Tensor, fx, nn
+from torch._ops import HigherOrderOperator, OpOverload
+
+from fastfx.ir.module import GraphModule
+from fastfx.passes.dialect import ALL, PURE, UNKNOWN, Dialect, Effect, Mode
+from fastfx.passes.summary import summarize
+from fastfx.torch import tensors
+from fastfx.torch.dropin.module import refresh
+from fastfx.torch.effects.functions import function_rule, method_rule
+from fastfx.torch.effects.modules import is_intercepted, stock_effect
+from fastfx.torch.effects.operators import DEQUANTIZES
+from fastfx.torch.effects.rules import Rule, effect_of, union, words
+from fastfx.torch.watching.ambient import computing_constants
+
+CONSTANT_PREFIX: Final = "_FX_CONST_FOLDED_ATTRS"
+COMPUTED: Final[Any] = object()
+
+_IS_COMPUTED = Effect(unfoldable="the attribute is missing, or computed each time it is read")
+_IS_MUTABLE = Effect(unfoldable="it reads an object that can change unnoticed")
+_ENABLES_GRAD = Effect(unfoldable="it turns gradients on")
+GRAPH_MODULES = (fx.GraphModule, GraphModule)
+
+# Higher-order operators that do no more than call their graphs on their other arguments.
+_HIGHER_ORDER = words("""cond while_loop map_impl scan associative_scan wrap wrap_with_autocast
+    hints_wrapper wrap_with_set_grad_enabled invoke_subgraph tag_activation_checkpoint""")
+_WIDENING = words(
+    "to float half bfloat16 double type type_as _to_copy convert_element_type mul sub"
+)
+_ELEMENTWISE = words("add sub mul truediv div pow eq ne lt le gt ge")
+
+
+class TorchDialect(Dialect):
+    """The dialect of a graph whose attributes and modules are found on `root`.
+
+    Folds are baked in: a weight that requires gradients is left alone unless `trainable` is set.
+    `lifted` gives the weights of a graph that takes them as placeholders. Its constants will
+    come in the same way, so they must be tensors.
+    """
+
+    def __init__(
+        self, root: Any = None, *, trainable: bool = False, lifted: Mapping[Any, Any] | None = None
+    ) -> None:
+        self.root = root
+        self.trainable = trainable
+        self.lifted = lifted
+        #: What the user declares pure, for nested graphs.
+        self.pure: Collection[Any] = ()
+        self._unknown_code: list[tuple[Any, Any]] = []
+        self._hidden_writes: set[Hashable] = set()
+        self._attributes: dict[str, Any] = {}
+        self._rules: dict[tuple[str, Hashable], Rule] = {}
+
+    # What nodes do
+
+    def target_effect(self, op: str, target: Any) -> Effect | None:
+        if op == "get_attr":
+            return self._attribute_effect(self.attribute(target))
+        if op == "call_module":
+            module = self.attribute(target)
+            return self._noting_unknown(self._module_effect(module), target, module)
+        if isinstance(target, HigherOrderOperator):
+            return None if target.name() in _HIGHER_ORDER else UNKNOWN
+        rule = method_rule(target) if op == "call_method" else function_rule(target)
+        if isinstance(rule, Effect):
+            return self._noting_unknown(rule, target, target)
+        self._rules[op, target] = rule
+        return None
+
+    def node_effect(self, node: Any) -> Effect:
+        if node.op == "get_attr":
+            return DEQUANTIZES if any(map(_widens, node.users)) else PURE
+        if isinstance(node.target, HigherOrderOperator):
+            return self._higher_order_effect(node)
+        return effect_of(self._rules[node.op, node.target], node)
+
+    def storages(self, node: Any) -> Iterable[Hashable]:
+        value = self.source(node)
+        if value is COMPUTED:
+            return [id(COMPUTED), *self.memory_of(tensors.tensors_in(self.root))]
+        if isinstance(value, Tensor):
+            return self.memory_keys(value)
+        if type(value) in tensors.SCALARS:
+            return ()
+        return [id(value), *self.memory_of(tensors.tensors_in(value))]
+
+    def is_immutable(self, kind: type) -> bool:
+        return issubclass(kind, (*tensors.IMMUTABLE, enum.Enum))
+
+    def obstacle(self, tensor: Tensor) -> str | None:
+        """Say why a tensor cannot be the source of a fold, or return None if it can."""
+        if tensor.requires_grad and not self.trainable:
+            return "it reads a weight that requires gradients"
+        if self._hidden_writes and not self._hidden_writes.isdisjoint(tensors.memory_keys(tensor)):
+            return "a hook or function that is not known to be pure can reach it"
+        return tensors.obstacle(tensor)
+
+    def exclude_hidden_writes(self, sources: Iterable[Any]) -> bool:
+        """Refuse from now on what unknown code can reach by closure or global, not by argument.
+
+        Return whether any of `sources` is affected, so that the fold must be done again.
+        """
+        code = [code for target, code in self._unknown_code if target not in self.pure]
+        self._hidden_writes = self.memory_of(tensors.reachable_tensors(code))
+        if not self._hidden_writes:
+            return False
+        read = tensors.tensors_in([self.source(node) for node in sources])
+        return not self._hidden_writes.isdisjoint(self.memory_of(read))
+
+    def memory_of(self, held: Iterable[Tensor]) -> set[Hashable]:
+        return {key for tensor in held for key in self.memory_keys(tensor)}
+
+    def _noting_unknown(self, effect: Effect, target: Any, code: Any) -> Effect:
+        if effect.unknown:
+            self._unknown_code.append((target, code))
+        return effect
+
+    def _attribute_effect(self, value: Any) -> Effect | None:
+        if isinstance(value, Tensor):
+            if reason := self.obstacle(value):
+                return Effect(unfoldable=reason)
+            return None if _may_be_quantized(value) else PURE
+        if value is COMPUTED:
+            return _IS_COMPUTED
+        if type(value) in tensors.SCALARS or isinstance(value, GRAPH_MODULES):
+            return PURE
+        return replace(_IS_MUTABLE, container=True)
+
+    def _module_effect(self, module: Any) -> Effect:
+        if isinstance(module, GRAPH_MODULES):
+            return self._graph_effect(module)
+        effect = stock_effect(module) if isinstance(module, nn.Module) else UNKNOWN
+        if effect.unknown:
+            return effect
+        self.rely_on_module(module)
+        reason = next(filter(None, map(self.obstacle, tensors.tensors_in(module))), None)
+        return replace(effect, unfoldable=reason) if reason else effect
+
+    def _graph_effect(self, module: Any) -> Effect:
+        if not runs_its_graph(module) or (isinstance(module, nn.Module) and is_intercepted(module)):
+            return UNKNOWN
+        self.rely_on_module(module)
+        inner = copy.copy(self)
+        inner.root, inner._attributes = module, {}
+        effect = summarize(module.graph, inner, self.pure)
+        if type(module.graph._codegen).__name__ == "CodeGen":
+            return effect
+        # Its arguments are flattened, so they do not line up with its placeholders.
+        return replace(effect, aliases=effect.aliases and ALL, writes=effect.writes and ALL)
+
+    def _higher_order_effect(self, node: Any) -> Effect:
+        bodies = [
+            self.attribute(argument.target)
+            for argument in node.all_input_nodes
+            if argument.op == "get_attr"
+        ]
+        bodies = [body for body in bodies if isinstance(body, GRAPH_MODULES)]
+        if not bodies or any(map(callable, node.args)):
+            return UNKNOWN
+        effect = reduce(union, map(self._graph_effect, bodies))
+        name = node.target.name()
+        if name == "wrap_with_set_grad_enabled" and node.args[0] is not False:
+            effect = union(effect, _ENABLES_GRAD)
+        return replace(
+            effect,
+            # A loop that never runs returns what it was given.
+            aliases=ALL if effect.aliases or name in ("while_loop", "scan") else (),
+            writes=ALL if effect.writes or effect.writes_state else (),
+            writes_state=False,
+            container=True,
+            mode=Mode.ENTER if effect.mode is Mode.ENTER else Mode.NONE,
+        )
+
+    # Reading the root. A subclass overrides the last three to learn what an answer rests on.
+
+    def source(self, node: Any) -> Any:
+        """Return what a source node reads, or COMPUTED."""
+        if self.lifted and node in self.lifted:
+            return self.lifted[node]
+        return self.attribute(node.target)
+
+    def attribute(self, target: str) -> Any:
+        """Return what a dotted target names, or COMPUTED if reading it would run code."""
+        if target not in self._attributes:
+            path, _, name = target.rpartition(".")
+            owner = self.attribute(path) if path else self.root
+            holder = _holder(owner, name)
+            self._attributes[target] = COMPUTED if holder is None else self.read(holder, name)
+        return self._attributes[target]
+
+    def read(self, holder: dict[str, Any], name: str) -> Any:
+        return holder[name]
+
+    def memory_keys(self, tensor: Tensor) -> tuple[Hashable, ...]:
+        return tensors.memory_keys(tensor)
+
+    def rely_on_module(self, module: Any) -> None:
+        """Note that the way a module is set up now decided its effect."""
+
+    # Evaluation
+
+    def evaluating(self) -> AbstractContextManager[Any]:
+        return computing_constants(keep_autocast=False)
+
+    def load(self, node: Any) -> Any:
+        return self.source(node)
+
+    def function(self, op: str, target: Any) -> Callable[..., Any]:
+        if op == "call_module":
+            return self.attribute(target).forward
+        # An overload's own `__call__` only passes its arguments on.
+        return target._op if type(target) is OpOverload else super().function(op, target)
+
+    def estimate(self, node: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> int | None:
+        if name_of(node.target) in _ELEMENTWISE:
+            return tensors.broadcast_bytes(args)
+        return tensors.result_bytes(self.function(node.op, node.target), args, kwargs)
+
+    # Size
+
+    def size(self, value: Any) -> int | None:
+        if self.lifted is not None and not isinstance(value, Tensor):
+            return None
+        return tensors.stored_bytes(value)
+
+    def source_size(self, node: Any) -> int:
+        return sum(map(tensors.own_bytes, tensors.tensors_in(self.source(node))))
+
+    def is_view(self, value: Any, base: Any) -> bool:
+        return (self.lifted is None or isinstance(value, Tensor)) and tensors.is_view(value, base)
+
+    # Storing
+
+    def attach(self, values: Sequence[Any]) -> list[str]:
+        names = constant_names(self.root, len(values))
+        for name, value in zip(names, values, strict=True):
+            if isinstance(self.root, nn.Module) and isinstance(value, Tensor):
+                self.root.register_buffer(name, value.detach(), persistent=False)
+            else:
+                setattr(self.root, name, value)
+        return names
+
+    def refresh(self, module: Any) -> None:
+        if isinstance(module, fx.GraphModule):
+            refresh(module)
+        else:
+            module.recompile()
+
+    def constant_inputs(self) -> list[Any]:
+        """Return those of the lifted placeholders that may be folded."""
+        return [
+            node
+            for node, value in (self.lifted or {}).items()
+            if isinstance(value, Tensor)
+            and not self.obstacle(value)
+            and not (_may_be_quantized(value) and any(map(_widens, node.users)))
+        ]
+
+
+def runs_its_graph(module: Any) -> bool:
+    """Tell whether the `forward` of a GraphModule, of either kind, is its graph and no more."""
+    if isinstance(module, GraphModule):
+        return type(module).forward is GraphModule.forward
+    return "forward" not in vars(module) and module.graph._codegen._body_transformer is None
+
+
+def constant_names(root: Any, count: int) -> list[str]:
+    """Return attribute names that `root` does not use."""
+    return unused_names(set().union(vars(root), *_registries(root)), count)
+
+
+def unused_names(taken: Collection[str], count: int) -> list[str]:
+    names = (f"{CONSTANT_PREFIX}_{index}" for index in itertools.count())
+    return list(itertools.islice((name for name in names if name not in taken), count))
+
+
+def _registries(owner: Any) -> tuple[dict[str, Any], ...]:
+    if isinstance(owner, nn.Module):
+        return owner._parameters, owner._buffers, owner._modules
+    return ()
+
+
+def _holder(owner: Any, name: str) -> dict[str, Any] | None:
+    """Return the dict in which `owner` stores an attribute."""
+    members = getattr(owner, "__dict__", {})
+    if name in members:
+        return members
+    for registry in _registries(owner):
+        if name in registry:
+            return registry
+    return None
+
+
+def name_of(target: Any) -> str:
+    return str(getattr(target, "__name__", target)).partition(".")[0]
+
+
+def _may_be_quantized(tensor: Tensor) -> bool:
+    return tensor.itemsize == 1 and tensor.ndim > 1 and tensor.dtype is not torch.bool
+
+
+def _widens(node: Any) -> bool:
+    return name_of(node.target) in _WIDENING and torch.bool not in node.args

@@ -1,0 +1,1 @@
+"""What PyTorch's operators, functions, methods and stock modules do to their arguments."""

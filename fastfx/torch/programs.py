@@ -1,0 +1,130 @@
+"""Freezing an ExportedProgram, whose weights are placeholders, and the files that hold one."""
+
+from __future__ import annotations
+
+import copy
+import os
+import zipfile
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import fx
+from torch.export import ExportedProgram, ExportGraphSignature
+from torch.export.graph_signature import InputKind, InputSpec, OutputKind, TensorArgument
+from torch.export.pt2_archive._package import load_pt2
+
+from fastfx.errors import FastfxError
+from fastfx.files import Outputs
+from fastfx.passes.report import FoldReport
+from fastfx.torch.convert import to_fx
+from fastfx.torch.dialect import TorchDialect, unused_names
+from fastfx.torch.options import Options
+from fastfx.torch.tensors import exact_copies, tensors_in
+
+_WEIGHTS = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
+_STATE_UPDATES = (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION)
+
+
+def freeze_program(program: ExportedProgram, options: Options, *, copy_weights: bool) -> Any:
+    """Return a program with a buffer for each constant, and a `report` attribute."""
+    signature = program.graph_signature
+    if signature.backward_signature is not None:
+        raise FastfxError("a program that computes gradients cannot be frozen")
+    weights = {**program.state_dict, **program.constants}
+    dialect = TorchDialect(program.graph_module, trainable=True)
+    updated = {spec.target for spec in signature.output_specs if spec.kind in _STATE_UPDATES}
+    updated_memory = dialect.memory_of(weights[target] for target in updated)
+    placeholders = program.graph.find_nodes(op="placeholder")
+    dialect.lifted = {
+        node: weights[spec.target]
+        for node, spec in zip(placeholders, signature.input_specs, strict=True)
+        if spec.kind in _WEIGHTS
+        and updated_memory.isdisjoint(dialect.memory_of([weights[spec.target]]))
+    }
+    # `torch.export.unflatten` finds the inputs and outputs of preserved modules by their names.
+    named = _preserved_names(program)
+    skip = options.skip
+    options = replace(options, skip=lambda node: node.name in named or bool(skip and skip(node)))
+    folding = options.fold(program.graph, dialect)
+
+    names = unused_names(weights, len(folding.values))
+    graph = to_fx(folding.remaining_graph(names))
+    specs = _lift(graph, names, signature.input_specs, keep=updated)
+    weights.update(zip(names, (value.detach() for value in folding.values), strict=True))
+    weights = {spec.target: weights[spec.target] for spec in specs if spec.target in weights}
+    if copy_weights:
+        memo = exact_copies(tensors_in(weights))
+        weights = {name: memo.get(id(value), value) for name, value in weights.items()}
+    module = fx.GraphModule(program.graph_module, graph)
+    module.meta.update(program.graph_module.meta)
+    frozen = program._update(
+        module,
+        ExportGraphSignature(specs, copy.deepcopy(signature.output_specs)),
+        state_dict={
+            name: value for name, value in weights.items() if name not in program.constants
+        },
+        constants={name: value for name, value in weights.items() if name in program.constants},
+    )
+    vars(frozen)["report"] = folding.report
+    return frozen
+
+
+def freeze_file(src: str | os.PathLike[str], dst: str | os.PathLike[str]) -> FoldReport:
+    """Freeze a program that `torch.export.save` wrote. `dst` appears whole or not at all."""
+    program, extra_files = _load(src)
+    frozen = freeze_program(program, Options(), copy_weights=False)
+    with Outputs() as outputs:
+        torch.export.save(frozen, outputs.create(dst), extra_files=extra_files)
+    return frozen.report
+
+
+def _lift(
+    graph: fx.Graph, names: list[str], old_specs: list[InputSpec], keep: set[Any]
+) -> list[InputSpec]:
+    """Turn the constants into placeholders, drop unused weights, and return the new signature."""
+    specs: dict[fx.Node, InputSpec] = {}
+    for node, spec in zip(graph.find_nodes(op="placeholder"), old_specs, strict=True):
+        if spec.kind in _WEIGHTS and not node.users and spec.target not in keep:
+            graph.erase_node(node)
+        else:
+            specs[node] = copy.copy(spec)
+    # Buffers come after parameters, and before every other kind of input but tokens.
+    early = (InputKind.TOKEN, InputKind.PARAMETER, InputKind.BUFFER)
+    boundary = next(n for n in graph.nodes if n not in specs or specs[n].kind not in early)
+    constants = set(names)
+    for node in graph.find_nodes(op="get_attr"):
+        if node.target in constants:
+            specs[node] = InputSpec(InputKind.BUFFER, TensorArgument(node.name), node.target, True)
+            node.op, node.target = "placeholder", node.name
+            node.meta = {"val": node.meta["val"]}
+            if node is boundary:
+                boundary = node.next
+            else:
+                boundary.prepend(node)
+    return [specs[node] for node in graph.nodes if node.op == "placeholder"]
+
+
+def _preserved_names(program: ExportedProgram) -> set[str]:
+    signatures = [entry.signature for entry in program.module_call_graph if entry.signature]
+    return {spec.name for each in signatures for spec in (*each.inputs, *each.outputs)}
+
+
+def _load(path: str | os.PathLike[str]) -> tuple[ExportedProgram, dict[str, Any]]:
+    name = os.fspath(path)
+    with open(path, "rb") as file:
+        if file.read(40).startswith(b"version https://git-lfs"):
+            raise FastfxError(f"{name} is a Git LFS pointer: run git lfs pull to get the model")
+        if not zipfile.is_zipfile(file):
+            raise FastfxError(f"{name} is truncated, or was not written by torch.export.save")
+        file.seek(0)
+        try:
+            contents = load_pt2(file)
+        except OSError:
+            raise
+        except Exception as error:
+            cause = str(error).strip().partition("\n")[0]
+            raise FastfxError(f"{name} cannot be read as an exported program: {cause}") from error
+    if list(contents.exported_programs) != ["model"] or contents.aoti_runners:
+        raise FastfxError(f"{name} must hold one exported program and no compiled code")
+    return contents.exported_programs["model"], contents.extra_files

@@ -1,0 +1,1 @@
+"""Noticing that something a fold relied on has changed."""

@@ -1,0 +1,120 @@
+"""The torch dialect for folds that must notice when their sources change."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterable
+from contextlib import AbstractContextManager
+from typing import Any
+
+from torch import Tensor, nn
+
+from fastfx.torch import tensors
+from fastfx.torch.dialect import TorchDialect, name_of
+from fastfx.torch.effects.modules import HOOKS
+from fastfx.torch.effects.rules import words
+from fastfx.torch.watching.ambient import computing_constants
+from fastfx.torch.watching.contents import SMALL, can_seal, watch_contents
+from fastfx.torch.watching.guard import Guard, Stamp
+
+_LOOKUPS = words("embedding index index_select getitem slice select narrow gather")
+
+
+class Unwatchable(Exception):
+    """A write to a tensor could go unnoticed, or noticing it would cost more than folding saves."""
+
+
+class WatchingDialect(TorchDialect):
+    """Puts all that it reads under `guard`. Constants follow the caller's autocast."""
+
+    def __init__(self, root: Any, guard: Guard) -> None:
+        super().__init__(root, trainable=True)
+        self.guard = guard
+        self._stamps: dict[int, Stamp] = {}
+        self._sealable: dict[int, bool] = {}
+
+    def read(self, holder: dict[str, Any], name: str) -> Any:
+        self.guard.hold(holder, name)
+        return holder[name]
+
+    def memory_keys(self, tensor: Tensor) -> tuple[Hashable, ...]:
+        # A tensor that is written could later be pointed at the memory of one that is folded.
+        if id(tensor) not in self._stamps and tensors.obstacle(tensor) is None:
+            self._stamp(tensor)
+        return super().memory_keys(tensor)
+
+    def rely_on_module(self, module: Any) -> None:
+        self.guard.hold_all(vars(module))
+        if isinstance(module, nn.Module):
+            self.guard.hold_attribute(module, "__class__")
+            for name in ("_parameters", "_buffers", "_modules", *HOOKS):
+                self.guard.hold_all(vars(module)[name])
+            for child in module.children():
+                self.rely_on_module(child)
+
+    def evaluating(self) -> AbstractContextManager[Any]:
+        return computing_constants(keep_autocast=True)
+
+    def load(self, node: Any) -> Any:
+        value = self.source(node)
+        if not isinstance(value, Tensor):
+            self._admit_all(value)
+            return value
+        if not self._admit(value) and value.nbytes > SMALL and all(map(_looks_up, node.users)):
+            raise Unwatchable("checking the whole table for changes would cost more than a lookup")
+        # A view of the weight itself would keep it in use, which `swap_tensors` refuses.
+        alias = value.detach()
+        return alias.requires_grad_() if value.requires_grad and not value.is_inference() else alias
+
+    def function(self, op: str, target: Any) -> Callable[..., Any]:
+        function = super().function(op, target)
+        if op != "call_module":
+            return function
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            module = self.attribute(target)
+            is_sealed = self._admit_all(module)
+            if isinstance(module, nn.Embedding) and not is_sealed and module.weight.nbytes > SMALL:
+                raise Unwatchable("checking the whole table would cost more than a lookup")
+            return function(*args, **kwargs)
+
+        return call
+
+    def tensors_of(self, sources: Iterable[Any]) -> list[Tensor]:
+        """Return the distinct tensors that some source nodes read."""
+        held = (tensor for node in sources for tensor in tensors.tensors_in(self.source(node)))
+        return list(
+            {id(tensor): tensor for tensor in held if not tensors.obstacle(tensor)}.values()
+        )
+
+    def watch(self, viewed: Iterable[Tensor], copied: Iterable[Tensor]) -> int:
+        """Watch the layout of some tensors and the contents of others. Return the bytes taken."""
+        for tensor in viewed:
+            self._stamp(tensor)
+        return sum(
+            watch_contents(self._stamp(tensor), tensor, sealed=self._admit(tensor))
+            for tensor in copied
+        )
+
+    def _stamp(self, tensor: Tensor) -> Stamp:
+        stamp = self._stamps.get(id(tensor))
+        if stamp is None:
+            stamp = self._stamps[id(tensor)] = Stamp(tensor)
+            self.guard.hold_stamp(tensor, stamp)
+        return stamp
+
+    def _admit(self, tensor: Tensor) -> bool:
+        """Decide, before any view of it is made, whether a tensor will be sealed or compared."""
+        sealable = self._sealable.get(id(tensor))
+        if sealable is None:
+            sealable = self._sealable[id(tensor)] = can_seal(tensor)
+        if not sealable and not tensor.is_cpu:
+            raise Unwatchable("its memory is shared, so a write to it could go unnoticed")
+        return sealable
+
+    def _admit_all(self, holder: Any) -> bool:
+        held = [tensor for tensor in tensors.tensors_in(holder) if not tensors.obstacle(tensor)]
+        return all([self._admit(tensor) for tensor in held])  # noqa: C419 - each must be admitted
+
+
+def _looks_up(node: Any) -> bool:
+    return name_of(node.target).strip("_") in _LOOKUPS
