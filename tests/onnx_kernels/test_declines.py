@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from fastfx.onnx.kernels import NEWEST_OPSET, Declined, find
-from fastfx.onnx.kernels.registry import KERNELS
+from fastfx.onnx.kernels.catalog import FAMILIES
 from tests.onnx_kernels.samples import element_types, sample, versions
 
 
@@ -69,6 +69,7 @@ DECLINED = [
     ("TopK", 17, [f32(1, 2), i64(2)], {"sorted": 0}, "unsorted"),
     ("ArgMax", 17, [f32(1, NAN)], {}, "NaN"),
     ("ReduceSum", 17, [i32(2**31 - 1, 1)], {}, "this large"),
+    ("ReduceSum", 17, [np.float16([1, 1e-4])], {}, "16 bits"),
     ("ReduceMean", 17, [f32()], {}, "nothing"),
     ("ReduceMean", 17, [f32(3e38, 3e38)], {}, "huge"),
     ("Softmax", 17, [f32(-INF, -INF)], {}, "finite"),
@@ -109,7 +110,7 @@ STRAY_ATTRIBUTES = [0, -3, 0.5, "text", [], [-1, 0], f32(1, 2)]
 
 
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("op_type", [name for name in sorted(KERNELS) if versions(name)])
+@pytest.mark.parametrize("op_type", [name for name in sorted(FAMILIES) if versions(name)])
 def test_malformed_nodes_raise_only_declined(op_type):
     choose = random.Random(op_type).choice
     for seed in range(60):

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from fastfx.onnx.kernels import Declined
-from fastfx.onnx.kernels.registry import KERNELS
+from fastfx.onnx.kernels.catalog import FAMILIES
 from tests.onnx_kernels.oracle import close, identical, run_kernel, run_onnxruntime
 from tests.onnx_kernels.samples import element_types, sample, versions
 
@@ -45,7 +45,7 @@ def agree(node, ours, theirs):
 
 
 @pytest.mark.parametrize(
-    ("op_type", "opset"), [(name, opset) for name in sorted(KERNELS) for opset in versions(name)]
+    ("op_type", "opset"), [(name, opset) for name in sorted(FAMILIES) for opset in versions(name)]
 )
 def test_kernel_agrees_with_onnxruntime(op_type, opset):
     dtypes = [dtype for dtype in element_types(op_type, opset) if dtype != ml_dtypes.bfloat16]
@@ -77,7 +77,7 @@ NOT_FLOAT32_ROUNDED = {"BitCast", "ScatterElements", "ScatterND", "EyeLike"}
 NOT_FLOAT32_ROUNDED |= {"Softmax", "LogSoftmax", "SoftmaxCrossEntropyLoss"}
 
 
-BFLOAT16_OPERATORS = sorted(set(filter(takes_bfloat16, KERNELS)) - NOT_FLOAT32_ROUNDED)
+BFLOAT16_OPERATORS = sorted(set(filter(takes_bfloat16, FAMILIES)) - NOT_FLOAT32_ROUNDED)
 
 
 @pytest.mark.parametrize("op_type", BFLOAT16_OPERATORS)
@@ -107,7 +107,7 @@ def as_in_a_file(x):
     return np.frombuffer(b"\0" + x.T.tobytes(), x.dtype, offset=1).reshape(x.T.shape).T
 
 
-@pytest.mark.parametrize("op_type", [name for name in sorted(KERNELS) if versions(name)])
+@pytest.mark.parametrize("op_type", [name for name in sorted(FAMILIES) if versions(name)])
 def test_memory_layout_does_not_matter(op_type):
     opset = versions(op_type)[-1]
     for node, expected in evaluated(op_type, opset, element_types(op_type, opset), 12):

@@ -5,24 +5,7 @@ or runtimes are known to differ, the node is better left to the runtime. Nothing
 ``onnx`` or writes to an input.
 """
 
-from fastfx.onnx.kernels import (  # noqa: F401  (importing a family registers its kernels)
-    activations,
-    arithmetic,
-    casts,
-    creation,
-    indexing,
-    logic,
-    losses,
-    matrix,
-    movement,
-    normalization,
-    ordering,
-    reductions,
-    resize,
-    shapes,
-    spatial,
-    transcendental,
-)
-from fastfx.onnx.kernels.registry import NEWEST_OPSET, OLDEST_OPSET, Declined, Kernel, find
+from fastfx.onnx.kernels.catalog import find
+from fastfx.onnx.kernels.registry import NEWEST_OPSET, OLDEST_OPSET, Declined, Kernel
 
 __all__ = ["NEWEST_OPSET", "OLDEST_OPSET", "Declined", "Kernel", "find"]

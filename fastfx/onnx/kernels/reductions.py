@@ -88,6 +88,11 @@ def _accumulated(function: np.ufunc, x: Array, axes: Axes) -> Array:
 
 @_reduction("ReduceSum", NUMBER, axes_input_since=13)
 def _sum(x: Array, axes: Axes) -> Array:
+    if working_type(x) != x.dtype:
+        # Runtimes that keep float32 between 16-bit nodes still see the small terms after it.
+        whole, largest = l1_norm(x, axes), np.abs(x).max(axes, initial=0)
+        if ((whole != largest) & (whole.astype(x.dtype) == largest)).any():
+            raise Declined("16 bits would lose every term of a sum but the largest")
     return _accumulated(np.add, x, axes)
 
 
@@ -102,14 +107,14 @@ def mean(x: Array, axes: Axes) -> Array:
     count = math.prod(x.shape[axis] for axis in axes)
     if not count:
         raise Declined("the mean of nothing is undefined")
-    total = _sum(x, axes)
+    total = _accumulated(np.add, x, axes)
     return total / count if is_float(x) else (total - np.fmod(total, count)) // count
 
 
 @_reduction("ReduceL1", NUMBER)
 def l1_norm(x: Array, axes: Axes) -> Array:
     """Return the sum of magnitudes over ``axes``."""
-    return _sum(np.abs(x), axes)
+    return _accumulated(np.add, np.abs(x), axes)
 
 
 @_reduction("ReduceSumSquare", NUMBER)
@@ -135,7 +140,7 @@ def l2_norm(x: Array, axes: Axes) -> Array:
 
 @_reduction("ReduceLogSum", FLOAT)
 def _log_sum(x: Array, axes: Axes) -> Array:
-    return np.log(_sum(x, axes), dtype=np.float64)
+    return np.log(_accumulated(np.add, x, axes), dtype=np.float64)
 
 
 @_reduction("ReduceLogSumExp", FLOAT)

@@ -1,4 +1,4 @@
-"""What a kernel is, and the table that finds one by operator and opset.
+"""What a kernel is, and the table of them by operator and opset.
 
 A kernel is written as a plain function: the node's inputs are its positional parameters, and the
 node's attributes its keyword-only ones, under their ONNX names and with the spec's defaults. So an
@@ -107,12 +107,3 @@ def kernel(
         return function
 
     return register
-
-
-def find(op_type: str, opset: int) -> Kernel | None:
-    """Return the kernel for an operator of the default domain as ``opset`` defines it, if any."""
-    if opset > NEWEST_OPSET:
-        return None
-    versions = KERNELS.get(op_type, {})
-    since = max((version for version in versions if version <= opset), default=None)
-    return None if since is None else versions[since]
