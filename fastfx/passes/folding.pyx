@@ -105,11 +105,11 @@ cdef class Folding:
         for i in range(self.flow.size):
             if not inside.at[i]:
                 if self.flow.ops[i] == PLACEHOLDER and self.found.storage.marks.at[i] & IS_SOURCE:
-                    copier.copy(i)
+                    copier.take(i)
             elif self.found.states.at[i] & INFERRED:
                 raise ValueError(f"{self.flow.nodes[i]} was inferred, so no graph computes it")
             else:
-                copier.copy(i)
+                copier.take(i)
         copier.graph.output(self.flow.substitute(tuple(self.nodes), copier.copies))
         return copier.graph
 
@@ -122,7 +122,7 @@ cdef class Folding:
         try:
             for i in range(self.flow.size):
                 if self.fates.at[i] == RUNS:
-                    copier.copy(i)
+                    copier.take(i)
                 elif self.fates.at[i] == STORED:
                     copier.add(i, "get_attr", next(names), None, None)
         finally:
@@ -235,7 +235,7 @@ cdef class Copier:
         self.flow, self.graph, self.copies = flow, Graph(), [None] * flow.size
         self.state = host_of_graph(self.graph).state_of(self.graph)
 
-    cdef int copy(self, Py_ssize_t i) except -1:
+    cdef int take(self, Py_ssize_t i) except -1:
         args = self.flow.substitute(self.flow.args[i], self.copies)
         kwargs = self.flow.kwargs[i]
         kwargs = self.flow.substitute(kwargs, self.copies) if kwargs else None

@@ -291,7 +291,8 @@ cdef class Propagation:
     cdef Ints cone(self, Ints roots):
         """Mark, by position, the constants that must run to compute those listed in `roots`."""
         cdef Storage storage = self.storage
-        cdef Ints inside = Ints(self.flow.size), stack = Ints(), group_seen = Ints(self.spoiled.size)
+        cdef Ints inside = Ints(self.flow.size), stack = Ints()
+        cdef Ints group_seen = Ints(self.spoiled.size)
         cdef Py_ssize_t i, k, group
         for k in range(roots.size):
             append(stack, roots.at[k])

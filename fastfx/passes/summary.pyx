@@ -35,6 +35,9 @@ def summarize(graph, dialect, pure=()):
         elif unfoldable is None and storage.marks.at[i] & HAS_MUTABLE_LITERAL:
             unfoldable = "a node inside it has an argument that can be changed"
     aliases, writes = argument_effects(storage, returned_groups)
+    mode = Mode.SWITCH if flags & SETS_MODE else Mode.NONE
+    # Only an unknown call is taken to reach memory that it was not given.
+    reaches_out = returned & (OF_SOURCE | OF_LITERAL) or written & OF_LITERAL
     return Effect(
         aliases=aliases,
         writes=writes,
@@ -42,9 +45,8 @@ def summarize(graph, dialect, pure=()):
         random=flags & RANDOM != 0,
         stays=flags & STAYS != 0,
         checks=flags & CHECKS != 0,
-        # Only an unknown call is taken to return memory that it was not given.
-        unknown=bool(flags & UNKNOWN or returned & (OF_SOURCE | OF_LITERAL) or written & OF_LITERAL),
-        mode=Mode.ENTER if effects.open_regions else Mode.SWITCH if flags & SETS_MODE else Mode.NONE,
+        unknown=bool(flags & UNKNOWN or reaches_out),
+        mode=Mode.ENTER if effects.open_regions else mode,
         unfoldable=unfoldable,
         container=container,
     )
