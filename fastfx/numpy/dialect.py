@@ -6,7 +6,7 @@ import gc
 import itertools
 import types
 import warnings
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -20,6 +20,7 @@ from fastfx.passes.operators import python_effect
 
 _OPAQUE = Effect(unfoldable="it is not an array or an immutable value", container=True)
 _ABSENT = Effect(unfoldable="the graph has no module that holds it", container=True)
+_REACHABLE = Effect(unfoldable="a function that is not known to be pure can reach it")
 _SCALARS = (bool, int, float, complex, str, bytes, type(None), np.number, np.bool_, np.dtype)
 # Memory that NumPy does not own, such as a mapped file, may overlap any other such memory.
 _FOREIGN = "foreign memory"
@@ -28,22 +29,32 @@ _FOREIGN = "foreign memory"
 class NumpyDialect(Dialect):
     """NumPy's answers for the graph of `root`, which is None for a graph with no module."""
 
-    def __init__(self, root: Any = None) -> None:
+    def __init__(self, root: Any = None, pure: Collection[Any] = ()) -> None:
         self.root = root
+        self.pure = pure
+        self._unknown_code: dict[int, tuple[Any, Any]] = {}
+        self._hidden_writes: set[Hashable] = set()
 
     def target_effect(self, op: str, target: Any) -> Effect | None:
         if op == "get_attr":
             value = self._find(target)
             if value is _ABSENT:
                 return _ABSENT
-            return PURE if is_plain_array(value) or _is_constant(value) else _OPAQUE
-        if op == "call_function":
-            return python_effect(target)
-        return None if op == "call_method" else UNKNOWN
+            if not (is_plain_array(value) or _is_constant(value)):
+                return _OPAQUE
+            hidden = self._hidden_writes
+            return _REACHABLE if hidden and not hidden.isdisjoint(self._keys(target)) else PURE
+        if op == "call_module":
+            self._unknown_code[id(target)] = target, self._find(target)
+            return UNKNOWN
+        return python_effect(target) if op == "call_function" else None
 
     def node_effect(self, node: Any) -> Effect:
         if node.op == "call_function":
-            return function_effect(node.target, node.args, node.kwargs)
+            effect = function_effect(node.target, node.args, node.kwargs)
+            if effect.unknown:
+                self._unknown_code[id(node.target)] = node.target, node.target
+            return effect
         receiver: Any = node.args[0] if node.args else None
         is_attribute = getattr(receiver, "op", None) == "get_attr"
         if is_attribute and self.target_effect("get_attr", receiver.target) is _OPAQUE:
@@ -51,17 +62,13 @@ class NumpyDialect(Dialect):
         return method_effect(node.target, node.args, node.kwargs)
 
     def storages(self, node: Any) -> Iterator[Hashable]:
-        if self.root is None:
-            # Nothing shows which attributes are tied.
-            yield _FOREIGN
-            return
-        yield node.target
-        yield from _reachable(self._find(node.target))
-        path = node.target.split(".")
-        for length in range(1, len(path)):
-            parent = self._find(".".join(path[:length]))
-            if not isinstance(parent, Attributes):
-                yield id(parent)
+        # With no module, nothing shows which attributes are tied.
+        return iter([_FOREIGN]) if self.root is None else self._keys(node.target)
+
+    def exclude_hidden_writes(self, sources: Iterable[Any]) -> bool:
+        code = [code for target, code in self._unknown_code.values() if target not in self.pure]
+        hidden = self._hidden_writes = set(_reachable(code))
+        return bool(code) and any(not hidden.isdisjoint(self.storages(node)) for node in sources)
 
     def is_immutable(self, kind: type) -> bool:
         return issubclass(kind, _SCALARS) or kind is type
@@ -105,10 +112,15 @@ class NumpyDialect(Dialect):
         return list(itertools.islice((n for n in names if not hasattr(self.root, n)), count))
 
     def _find(self, target: str) -> Any:
-        try:
-            return _ABSENT if self.root is None else attribute(self.root, target)
-        except AttributeError:
-            return _ABSENT
+        return _ABSENT if self.root is None else attribute(self.root, target, _ABSENT)
+
+    def _keys(self, target: str) -> Iterator[Hashable]:
+        """Name an attribute's memory, and the objects through which it could be replaced."""
+        yield from _reachable(self._find(target))
+        while target := target.rpartition(".")[0]:
+            parent = self._find(target)
+            if not isinstance(parent, Attributes):
+                yield id(parent)
 
 
 def _is_constant(value: Any) -> bool:
@@ -134,6 +146,14 @@ def _reachable(start: Any) -> Iterator[Hashable]:
 
 def _members(value: Any) -> Sequence[Any]:
     if isinstance(value, types.FunctionType):
-        # Its globals would lead to the whole program.
-        return [*(value.__closure__ or ()), value.__defaults__, value.__kwdefaults__]
+        scope = value.__globals__
+        named = [scope[name] for name in _names_in(value.__code__) if name in scope]
+        return [*named, *(value.__closure__ or ()), value.__defaults__, value.__kwdefaults__]
     return gc.get_referents(value)
+
+
+def _names_in(code: types.CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _names_in(constant)

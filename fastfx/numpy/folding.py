@@ -13,7 +13,8 @@ from fastfx.ir.graph import Graph
 from fastfx.ir.module import GraphModule, attribute, attribute_targets
 from fastfx.numpy.dialect import NumpyDialect
 from fastfx.numpy.sizes import owner_of
-from fastfx.passes.folding import SIZE_LIMIT, Folding
+from fastfx.passes.fold import find_constants
+from fastfx.passes.folding import SIZE_LIMIT
 from fastfx.passes.report import FoldReport
 
 _FORMAT = 1
@@ -41,8 +42,8 @@ def freeze(
 ) -> GraphModule:
     """Return a plain module that holds the constants, and only the arrays it still reads."""
     source = _private_copy(model)
-    dialect = NumpyDialect(source)
-    folding = Folding(source.graph, dialect, skip=skip, pure=pure, size_limit=size_limit)
+    dialect = NumpyDialect(source, pure)
+    folding = find_constants(source.graph, dialect, skip=skip, pure=pure, size_limit=size_limit)
     frozen = GraphModule(source, folding.remaining_graph(dialect.attach(folding.values)))
     if not hasattr(frozen, "report"):  # The model's own attribute of that name comes first.
         frozen.report = folding.report
@@ -127,9 +128,9 @@ class _Fold:
     def __init__(
         self, source: GraphModule, skipped: frozenset[str], pure: tuple[Any, ...], size_limit: int
     ) -> None:
-        dialect = NumpyDialect(source)
+        dialect = NumpyDialect(source, pure)
         self._bindings = {name: attribute(source, name) for name in attribute_targets(source.graph)}
-        folding = Folding(
+        folding = find_constants(
             source.graph,
             dialect,
             skip=(lambda node: node.name in skipped) if skipped else None,

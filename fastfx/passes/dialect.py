@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, Final
@@ -78,6 +78,8 @@ class Dialect:
 
     #: Whether the caller can change what the graph returns, so that it must be new on each call.
     outputs_escape: bool = True
+    #: The targets that the user declares pure. Passes apply this themselves, to the top graph.
+    pure: Collection[Any] = ()
 
     # What nodes do
 
@@ -95,6 +97,13 @@ class Dialect:
     def storages(self, node: Any) -> Iterable[Hashable]:
         """Name the memory that a source reads. Sources that may overlap have a key in common."""
         return (node.target,)
+
+    def exclude_hidden_writes(self, sources: Iterable[Any]) -> bool:
+        """Refuse from now on what unknown code can reach by closure or global, not by argument.
+
+        Return whether any of `sources` is affected, so that the fold must be done again.
+        """
+        return False
 
     def is_immutable(self, kind: type) -> bool:
         """Tell whether objects of this type, found among a node's arguments, never change.
@@ -132,6 +141,11 @@ class Dialect:
 
     def observe(self, node: Any, value: Any) -> None:
         """See each value that is computed or inferred. Not called unless overridden."""
+
+    def explain(self, error: Exception) -> str:
+        """Word, for the report, why a node stays that raised when it was loaded or evaluated."""
+        message = str(error).strip().partition("\n")[0][:200]
+        return f"evaluating it raised {type(error).__name__}" + (f": {message}" if message else "")
 
     # Size
 

@@ -24,9 +24,9 @@ def fold_constants(
     `fastfx.fold_constants` gives a module that follows later changes. A graph with no module has
     no place for arrays, so only its numbers and other plain values are folded, into literals.
     """
-    work = Subject(subject, dialect)
+    work = Subject(subject, dialect, pure)
     homeless = work.root is None and dialect is None
-    folding = Folding(
+    folding = find_constants(
         work.graph,
         work.dialect,
         skip=skip,
@@ -42,3 +42,11 @@ def fold_constants(
             else:
                 folding.apply(work.dialect.attach(folding.values))
     return folding.changed
+
+
+def find_constants(graph: Any, dialect: Dialect, **options: Any) -> Folding:
+    """Return a `Folding` that reads nothing which the graph's unknown calls could change."""
+    folding = Folding(graph, dialect, **options)
+    if dialect.exclude_hidden_writes(folding.sources()):
+        return Folding(graph, dialect, **options)
+    return folding

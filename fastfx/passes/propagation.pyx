@@ -127,7 +127,7 @@ cdef class Propagation:
                 constant = self.infer(i)
         except Exception as error:
             self.states.at[i] |= PINNED
-            self.reasons[i] = f"evaluating it raised {describe(error)}"
+            self.reasons[i] = self.dialect.explain(error)
         if constant:
             self.states.at[i] |= CONSTANT
             if self.observes:
@@ -153,7 +153,7 @@ cdef class Propagation:
                     self.values[source] = self.dialect.load(self.flow.nodes[source])
                 except Exception as error:
                     self.states.at[source] &= ~CONSTANT
-                    self.reasons[source] = f"loading it raised {describe(error)}"
+                    self.reasons[source] = self.dialect.explain(error)
                     return False
                 self.states.at[source] |= LOADED
         return True
@@ -370,8 +370,3 @@ cdef Py_ssize_t byte_count(size) except -1:
 
 cdef str too_large(size):
     return f"storing it would add {size:,} bytes, which is over the size limit"
-
-
-cdef str describe(error):
-    message = str(error).strip().partition("\n")[0][:200]
-    return f"{type(error).__name__}: {message}" if message else type(error).__name__

@@ -14,7 +14,7 @@ def eliminate_dead_code(subject, *, pure=(), dialect=None):
     Writes, random draws, checks and unknown calls stay. `pure` lists targets that the user
     vouches for.
     """
-    work = Subject(subject, dialect)
+    work = Subject(subject, dialect, pure)
     cdef Effects effects = Effects(work.graph, work.dialect, pure)
     cdef Flow flow = effects.flow
     cdef Ints used = Ints(flow.size)

@@ -22,7 +22,7 @@ def eliminate_common_subexpressions(subject, *, pure=(), dialect=None):
     nor if either result is written, nor if the caller gets both. `pure` lists targets that the
     user vouches for.
     """
-    work = Subject(subject, dialect)
+    work = Subject(subject, dialect, pure)
     cdef Numbering numbering = Numbering(Storage(Effects(work.graph, work.dialect, pure)))
     if not numbering.repeats:
         return False

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import pkgutil
 import sys
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
@@ -24,7 +24,9 @@ _postponed: ContextVar[Subject | None] = ContextVar("postponed", default=None)
 class Subject:
     """A graph to edit, and the module to recompile afterwards if it came in one."""
 
-    def __init__(self, subject: Any, dialect: Dialect | None = None) -> None:
+    def __init__(
+        self, subject: Any, dialect: Dialect | None = None, pure: Collection[Any] = ()
+    ) -> None:
         is_graph = hasattr(subject, "create_node")
         if not is_graph and not (hasattr(subject, "graph") and hasattr(subject, "recompile")):
             raise TypeError(
@@ -37,6 +39,7 @@ class Subject:
         self.root = self.graph.owning_module if is_graph else subject
         #: Whether the module has edits that a pass manager has yet to recompile.
         self.is_stale = False
+        self._pure = pure
         if dialect is not None:
             self.dialect = dialect
 
@@ -44,6 +47,7 @@ class Subject:
     def dialect(self) -> Dialect:
         name = _TORCH_DIALECT if uses_torch(self.graph, self.root) else _NUMPY_DIALECT
         dialect: Dialect = pkgutil.resolve_name(name)(self.root)
+        dialect.pure = self._pure
         return dialect
 
     @contextmanager

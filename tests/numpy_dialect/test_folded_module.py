@@ -125,6 +125,21 @@ def test_an_object_may_change_what_it_holds(count, as_method):
     assert [folded(0), folded(0)] == [2, 4]
 
 
+@pytest.mark.parametrize("fold", [fastfx.fold_constants, fastfx.freeze])
+def test_a_function_may_change_a_weight_that_it_is_not_given(fold):
+    w = np.zeros(1)
+
+    def tick():
+        w[0] += 1
+
+    def body(b, x):
+        b(tick)
+        return b(np.add, b(np.add, x, b(np.negative, b.w)), b(np.exp, b.v))
+
+    folded = fold(module_of(body, w=w, v=np.zeros(1)))
+    assert [folded(0), folded(0)] == [0, -1] and folded.report.folded == ("exp",)
+
+
 @pytest.mark.parametrize("w", [[1.0, 2.0], np.ma.array([1.0, 2.0]), np.array([1.0], object)])
 def test_what_cannot_be_watched_is_not_folded(w):
     folded = fastfx.fold_constants(module_of(lambda b, x: b(np.add, x, b(np.sum, b.w)), w=w))
