@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
+import gc
 import json
 import sys
 import time
@@ -51,10 +52,12 @@ def _freeze_program(args: argparse.Namespace) -> None:
 
 
 def _fold_onnx(args: argparse.Namespace) -> None:
-    from fastfx.onnx import fold_file
-
     bar = ProgressBar(sys.stderr)
+    # The graph lives until the process ends, so looking for garbage in it would only take time.
+    gc.disable()
     try:
+        from fastfx.onnx import fold_file
+
         report = fold_file(
             args.input,
             args.output,
@@ -63,6 +66,8 @@ def _fold_onnx(args: argparse.Namespace) -> None:
             progress=bar.show if sys.stderr.isatty() else None,
         )
     finally:
+        gc.freeze()
+        gc.enable()
         bar.clear()
     if args.json:
         print(json.dumps(report.as_dict(), indent=2))

@@ -67,6 +67,9 @@ class OnnxDialect(Dialect):
     def estimate(self, node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:
         return self._evaluator(node.target).estimate(args)
 
+    def explain(self, error: Exception) -> str:
+        return str(error) if isinstance(error, Declined) else super().explain(error)
+
     def infer(self, node: Node) -> Any:
         return self.dimensions.infer(node)
 

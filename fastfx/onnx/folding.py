@@ -44,6 +44,7 @@ class Folder:
         self._dialect = OnnxDialect(model, store)
         self._progress = progress and partial(progress, "folding")
         self._growth_left = GROWTH
+        self._has_twins = False  # Whether the last round stored a value that was there already.
         self._types: dict[Node, TensorType] = {}
 
     def run(self) -> None:
@@ -60,7 +61,7 @@ class Folder:
         else:
             self.notes.append(f"stopped after {MAX_ROUNDS} rounds: folding again may find more")
             self._fold()
-        if changed:
+        if self._has_twins:
             self._merge()
 
     def _merge(self) -> None:
@@ -89,12 +90,13 @@ class Folder:
             folding = self._evaluate(TINY_VALUE)
         self._growth_left = min(self._growth_left - _growth(folding), GROWTH)
 
-        targets = []
+        targets, known = [], len(model.constants)
         for node, tensor in zip(folding.nodes, folding.values, strict=True):
             origin = model.origins[node]
             origin.scope.value_info.pop(origin.name, None)
             targets.append(model.share_constant(tensor, origin.scope.home()))
         folding.apply(targets)
+        self._has_twins = len(model.constants) - known < len(targets)
 
         left = folding.report.left
         self.skipped = [

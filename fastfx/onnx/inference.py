@@ -19,6 +19,7 @@ from pathlib import Path
 from fastfx.errors import require
 from fastfx.ir.node import Node
 from fastfx.onnx import fields as F
+from fastfx.onnx.doubts import is_doubtful
 from fastfx.onnx.model import Model, Scope
 from fastfx.onnx.operators import Attribute, Operator, Sparse
 from fastfx.onnx.pieces import Piece, join
@@ -96,13 +97,6 @@ def _name(node: Node | None) -> bytes:
     return b"" if node is None else node.name.encode()
 
 
-def _misleads(operator: Operator) -> bool:
-    """Tell whether runtimes may give other sizes than inference does."""
-    # They drop a last window that starts in the padding, where the older opsets count it.
-    ceil_mode = operator.attribute("ceil_mode")
-    return ceil_mode is not None and not ceil_mode.is_zero
-
-
 class _Skeleton:
     """Encodes the copy: the nodes, the small constants, and only the types of the large ones."""
 
@@ -152,8 +146,8 @@ class _Skeleton:
             if isinstance(tensor, Sparse) or _is_small(tensor):
                 return b""
             return TensorType(tensor.element_type, tensor.dims).encode()
-        operator = node.args[0].target if node.target is getitem else node.target
-        if not (operator.domain or _misleads(operator)):
+        call = node.args[0] if node.target is getitem else node
+        if not (call.target.domain or is_doubtful(self._model, call)):
             return b""
         origin = self._model.origins[node]
         return _declared(origin.scope.value_info.get(origin.name), with_shape=False)
@@ -164,7 +158,7 @@ class _Skeleton:
             if isinstance(tensor, Sparse) or not _is_small(tensor):
                 return []
             operator, outputs = Operator.constant(tensor), [_name(node)]
-        elif node.target is getitem or _misleads(node.target):
+        elif node.target is getitem or is_doubtful(self._model, node):
             return []
         else:
             operator, outputs = node.target, _output_names(node)
@@ -181,7 +175,7 @@ class _Skeleton:
             if isinstance(part, Scope):
                 pieces += nest(number, self._scope(part))
             elif isinstance(part, Tensor) and _is_small(part):
-                pieces += nest(number, part.encode(b""))
+                pieces += nest(number, part.encode(b"", None))
         return pieces
 
 

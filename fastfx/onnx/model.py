@@ -15,8 +15,7 @@ ordinary edge, and one sweep of a pass covers every depth and sees every use of 
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import NoReturn
 
@@ -25,6 +24,7 @@ from fastfx.ir.node import Node
 from fastfx.onnx.kernels import Declined
 from fastfx.onnx.kernels.registry import Array
 from fastfx.onnx.operators import Operator, Sparse
+from fastfx.onnx.origin import Origin
 from fastfx.onnx.pieces import Piece
 from fastfx.onnx.tensor import Tensor
 from fastfx.onnx.wire import SMALL
@@ -80,22 +80,6 @@ class Scope:
         return scope
 
 
-class Origin:
-    """What the file said of a node.
-
-    Attributes:
-        name: Its value's name, or none if it has several `outputs` instead.
-        rest: The node's own name, its metadata and any unknown fields, as they were written.
-    """
-
-    __slots__ = ("name", "outputs", "rest", "scope")
-
-    def __init__(
-        self, scope: Scope, name: bytes, rest: bytes = b"", outputs: Sequence[bytes] = ()
-    ) -> None:
-        self.scope, self.name, self.rest, self.outputs = scope, name, rest, outputs
-
-
 @dataclass(eq=False)
 class Model:
     """A model whose weights are still in their files.
@@ -114,7 +98,7 @@ class Model:
     constants: dict[str, Tensor | Sparse] = field(default_factory=dict)
     rest: list[Piece] = field(default_factory=list)
     opset_imports: list[bytes] = field(default_factory=list)
-    counts: Counter[str] = field(default_factory=Counter)
+    counts: defaultdict[str, int] = field(default_factory=lambda: defaultdict(int))
     initializers: int = 0
     initializer_bytes: int = 0
 

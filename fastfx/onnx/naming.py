@@ -11,7 +11,8 @@ from itertools import count
 from operator import getitem
 
 from fastfx.ir.node import Node
-from fastfx.onnx.model import Origin, Scope
+from fastfx.onnx.model import Scope
+from fastfx.onnx.origin import Origin
 
 
 class Names:

@@ -56,11 +56,6 @@ class Attribute:
         return Attribute(_heading(name, INT) + integer_field(_I, value), [])
 
     @property
-    def is_zero(self) -> bool:
-        """Whether it is sure to be the integer 0."""
-        return not self.is_reference and self._message.integer(_I, 0) == 0
-
-    @property
     def is_reference(self) -> bool:
         """Whether it stands for an attribute of the function that it is in."""
         return bool(self._message.string(_REFERENCE))

@@ -5,6 +5,7 @@ from cpython.exc cimport PyErr_CheckSignals
 from libc.stdint cimport int64_t
 
 from fastfx.onnx cimport fields as F
+from fastfx.onnx.origin cimport new_origin
 from fastfx.onnx.tensor cimport Tensor, read_tensor
 from fastfx.onnx.wire cimport VARINT, Cursor, Remainder, Source, scan
 
@@ -12,7 +13,7 @@ from operator import getitem
 
 from fastfx.errors import FastfxError
 from fastfx.onnx.effects import effect_of
-from fastfx.onnx.model import Model, Origin, Port, Scope, scope_end
+from fastfx.onnx.model import Model, Port, Scope, scope_end
 from fastfx.onnx.operators import Attribute, Operator, Sparse
 from fastfx.onnx.pieces import join
 from fastfx.onnx.wire import Malformed, Message, Overrun
@@ -260,8 +261,8 @@ cdef class Body:
         return 0
 
     cdef object add_value(self, str op, target, tuple args, bytes name):
-        node = self.reader.create_node(op, target, args)
-        self.reader.origins[node] = Origin(self.scope, name)
+        node = self.reader.create_node(op, target, args, None, "value")
+        self.reader.origins[node] = new_origin(self.scope, name, b"", ())
         self.define(name, node)
         return node
 
@@ -289,7 +290,7 @@ cdef class Body:
             value = self.find(name) if name else None
             complete &= value is not None or not name
             args.append(value)
-        node = self.reader.create_node("call_function", target, tuple(args), kwargs)
+        node = self.reader.create_node("call_function", target, tuple(args), kwargs, "value")
         if not complete:
             self.reader.unlinked.append((self, node, names))
         return node
@@ -310,7 +311,7 @@ cdef class Body:
         if not all(names):
             raise FastfxError("one of its outputs has no name")
         scope.end = self.add_call(scope_end, names, None)
-        self.reader.origins[scope.end] = Origin(scope, b"")
+        self.reader.origins[scope.end] = new_origin(scope, b"", b"", ())
         return 0
 
     # Nodes
@@ -354,9 +355,9 @@ cdef class Body:
             return 0
         node = self.add_call(operator, inputs, kwargs)
         if single:
-            self.reader.origins[node] = Origin(self.scope, outputs[0], b"".join(rest))
+            self.reader.origins[node] = new_origin(self.scope, outputs[0], b"".join(rest), ())
             return self.define(outputs[0], node)
-        self.reader.origins[node] = Origin(self.scope, b"", b"".join(rest), outputs)
+        self.reader.origins[node] = new_origin(self.scope, b"", b"".join(rest), outputs)
         for position, name in enumerate(outputs):
             if name:
                 self.add_value("call_function", getitem, (node, position), name)

@@ -10,6 +10,7 @@ cdef class Tensor:
     cdef list rest
     cdef bint unloaded
 
+    cpdef list encode(self, bytes name, bytes reference)
     cdef object typed_values(self, dtype)
 
 

@@ -99,13 +99,12 @@ cdef class Tensor:
         integers = np.frombuffer(message.integers(number), np.int64)
         return integers.astype(bool if dtype.kind == "b" else f"u{dtype.itemsize}").tobytes()
 
-    def encode(self, bytes name not None, bytes reference=None):
+    cpdef list encode(self, bytes name, bytes reference):
         """Return the pieces of the message. A `reference` to external data replaces the data."""
         cdef list pieces = [integer_field(F.TENSOR_DIMS, dim) for dim in self.dims]
         pieces.append(integer_field(F.TENSOR_TYPE, self.element_type))
         if name:
             pieces.append(field(F.TENSOR_NAME, name))
-        pieces = [b"".join(pieces)]
         if reference is not None:
             pieces.append(reference)
         elif self.raw is not None:

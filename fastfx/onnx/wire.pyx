@@ -303,10 +303,18 @@ cpdef bytes field(uint64_t number, bytes payload):
 
 
 cpdef list nest(uint64_t number, list pieces):
-    """Return the pieces of a field that holds the given ones."""
-    cdef list result = [tagged(number, DELIMITED, total_size(pieces), b"")]
-    result.extend(pieces)
-    return result
+    """Return the pieces of a field that holds the given ones. A small field is one piece."""
+    cdef int64_t size = total_size(pieces)
+    if size < SMALL and all_bytes(pieces):
+        return [field(number, b"".join(pieces))]
+    return [tagged(number, DELIMITED, size, b"")] + pieces
+
+
+cdef bint all_bytes(list pieces) except -1:
+    for piece in pieces:
+        if type(piece) is not bytes:
+            return False
+    return True
 
 
 cpdef int64_t total_size(list pieces) except -1:

@@ -74,12 +74,27 @@ def test_the_default_of_an_input_says_nothing_about_shapes():
     checked_fold(model, {"x": ramp(6)}, {"x": ramp(6), "shape": np.int64([6, 1])})
 
 
-def test_pooling_that_rounds_up_is_left_to_the_runtime():
-    model = parse("""g (float[1, 1, 5] x) => (int64[3] y) {
-        p = MaxPool<kernel_shape = [2], strides = [2], pads = [1, 1], ceil_mode = 1>(x)
-        y = Shape(p)
-    }""")
-    checked_fold(model, {"x": ramp(1, 1, 5)})
+@pytest.mark.parametrize(
+    ("call", "opset"),
+    [
+        ("MaxPool<kernel_shape = [2], strides = [3], pads = [1, 1], ceil_mode = 1>(x)", 18),
+        ('MaxPool<kernel_shape = [2], dilations = [2], auto_pad = "SAME_UPPER">(x)', 18),
+        ('Resize(x, "", scales)', 18),
+        ("Slice(x, one, largest, last, last)", 18),
+        ("Squeeze<axes = [1, 0]>(x)", 10),
+    ],
+)
+def test_sizes_on_which_inference_and_runtimes_differ_are_left_alone(call, opset):
+    text = f"""g (float[1, 1, 10] x) => (int64[K] y) <float[3] scales = {{1, 1, 0.7}},
+        int64[1] one = {{1}}, int64[1] last = {{-1}}, int64[1] largest = {{2147483647}}>
+        {{ h = {call} y = Shape(h) }}"""
+    assert operators(checked_fold(parse(text, opset), {"x": ramp(1, 1, 10)}))["Shape"] == 1
+
+
+def test_a_resize_by_an_exact_scale_has_a_known_shape():
+    model = parse("""g (float[1, 1, 10] x) => (int64[3] y) <float[3] scales = {1, 1, 2.5}>
+        { h = Resize(x, "", scales) y = Shape(h) }""")
+    assert not operators(checked_fold(model, {"x": ramp(1, 1, 10)}))
 
 
 def test_cast_like_needs_only_a_type():

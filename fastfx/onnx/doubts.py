@@ -1,0 +1,72 @@
+"""Nodes for which the onnx package may infer other sizes than runtimes give.
+
+They are hidden from inference, so that no size that depends on one is ever folded.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from fastfx.ir.node import Node
+from fastfx.onnx.kernels import Declined
+from fastfx.onnx.model import Model
+
+_INT32_MAX = 2**31 - 1
+
+
+def is_doubtful(model: Model, node: Node) -> bool:
+    """Tell whether a call of an operator must be hidden."""
+    rule = _RULES.get(node.target.standard)
+    if rule is None:
+        return False
+    try:
+        return bool(rule(model, node, node.target.values()))
+    except (Declined, TypeError):  # Its attributes come from a caller, or are malformed.
+        return True
+
+
+def _pool(model: Model, node: Node, attributes: dict[str, Any]) -> Any:
+    # Runtimes drop a last window that starts in the padding, and pad without the dilations.
+    dilated = any(dilation != 1 for dilation in attributes.get("dilations", ()))
+    return attributes.get("ceil_mode") or (dilated and "SAME" in attributes.get("auto_pad", ""))
+
+
+def _resize(model: Model, node: Node, attributes: dict[str, Any]) -> Any:
+    # Runtimes scale in float32 and inference in double, which agree only if nothing is rounded.
+    if attributes.get("keep_aspect_ratio_policy", "stretch") != "stretch":
+        return True
+    if attributes.get("coordinate_transformation_mode") == "tf_crop_and_resize":
+        return True
+    if len(node.args) == 4 and node.args[3] is not None:
+        return False  # The sizes are given.
+    scales = model.small_value(node.args[:3][-1]) if len(node.args) > 1 else None
+    return scales is None or not np.isfinite(scales).all() or np.any(scales % (1 / 16))
+
+
+def _slice(model: Model, node: Node, attributes: dict[str, Any]) -> Any:
+    # Going backwards, runtimes take the largest integer to mean "all the way".
+    if len(node.args) < 5 or node.args[4] is None:
+        return False
+    ends, steps = model.small_value(node.args[2]), model.small_value(node.args[4])
+    forwards = steps is not None and np.all(steps > 0)
+    return not forwards and (ends is None or np.any(ends >= _INT32_MAX))
+
+
+def _squeeze(model: Model, node: Node, attributes: dict[str, Any]) -> Any:
+    # Inference for the oldest version expects the axes in order, and none of them negative.
+    axes = attributes.get("axes", [])
+    return (node.target.opset or 0) < 11 and [0, *axes] != sorted([0, *axes])
+
+
+_RULES = {
+    "AveragePool": _pool,
+    "LpPool": _pool,
+    "MaxPool": _pool,
+    "Resize": _resize,
+    "Slice": _slice,
+    "Squeeze": _squeeze,
+    "Unsqueeze": _squeeze,
+    "Upsample": _resize,
+}

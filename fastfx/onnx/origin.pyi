@@ -1,0 +1,15 @@
+from collections.abc import Sequence
+from typing import final
+
+from fastfx.onnx.model import Scope
+
+@final
+class Origin:
+    @property
+    def scope(self) -> Scope: ...
+    @property
+    def name(self) -> bytes: ...
+    @property
+    def rest(self) -> bytes: ...
+    @property
+    def outputs(self) -> Sequence[bytes]: ...
