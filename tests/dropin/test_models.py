@@ -29,7 +29,9 @@ class Encoder(nn.Module):
     def __init__(self, name):
         super().__init__()
         config = transformers.AutoConfig.for_model(name, use_cache=False, **SIZES, **CONFIGS[name])
-        self.model = transformers.AutoModel.from_config(config)
+        # With fused attention, PyTorch cannot decompose GPT-2 for a dynamic batch.
+        attention = "eager" if name == "gpt2" else "sdpa"
+        self.model = transformers.AutoModel.from_config(config, attn_implementation=attention)
 
     def forward(self, ids):
         return self.model(ids).last_hidden_state
@@ -60,6 +62,10 @@ def describe(gm):
     return gm.code, gm.print_readable(print_output=False, include_stride=True), nodes
 
 
+def load(file):
+    return torch.export.load(io.BytesIO(file.getvalue()))
+
+
 def train_step(model, **options):
     torch.compiler.reset()
     model.zero_grad()
@@ -70,7 +76,7 @@ def train_step(model, **options):
 
 def test_make_fx(off_and_on, model):
     def trace():
-        gm = make_fx(model, record_stack_traces=True)(IDS)
+        gm = make_fx(model, record_stack_traces=True, _error_on_data_dependent_ops=False)(IDS)
         return describe(gm), gm(IDS).tolist()
 
     stock, fast = off_and_on(trace)
@@ -86,14 +92,14 @@ def test_export_decompose_save_and_load(off_and_on, model):
         decomposed = exported.run_decompositions()
         files.append(io.BytesIO())
         torch.export.save(decomposed, files[-1])
-        loaded = torch.export.load(files[0])
+        loaded = load(files[0])
         programs = [describe(each.graph_module) for each in (exported, decomposed, loaded)]
         return programs, loaded.module()(longer).tolist()
 
     stock, fast = off_and_on(export)
     assert stock == fast
     assert b"fastfx" not in files[1].getvalue()
-    assert torch.export.load(files[1]).module()(longer).tolist() == stock[1]
+    assert load(files[1]).module()(longer).tolist() == stock[1]
 
 
 def test_aot_eager(off_and_on, model):
