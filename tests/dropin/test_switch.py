@@ -1,6 +1,7 @@
 """Turning the switch, in this process."""
 
 import inspect
+import pkgutil
 import sys
 import threading
 import warnings
@@ -90,7 +91,7 @@ def test_signatures_docstrings_and_sources_are_pytorchs():
         if inspect.iscode(stock):
             assert inspect.getsource(value) == inspect.getsource(stock)
         elif inspect.isfunction(stock) or isinstance(stock, property | classmethod | staticmethod):
-            assert describe(value) == describe(stock), key
+            assert describe(pkgutil.resolve_name(".".join(key))) == describe(stock), key
 
 
 def test_context_managers_leave_the_switch_as_they_found_it():

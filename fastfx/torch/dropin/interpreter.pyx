@@ -7,6 +7,7 @@ warnings from operators point where they always did.
 from logging import DEBUG
 from types import SimpleNamespace
 
+from torch import fx
 from torch._C import _fx_map_arg
 from torch.fx import config
 from torch.fx import interpreter as upstream
@@ -14,8 +15,12 @@ from torch.fx import traceback as context
 
 from cpython.exc cimport PyErr_CheckSignals
 
+from fastfx.ir.arguments cimport is_scalar
+from fastfx.ir.layout cimport pause_collector, resume_collector
 from fastfx.torch.dropin.originals cimport Guard, Original, original
 
+cdef object Node = fx.Node
+cdef object ImmutableDict = fx.immutable_collections.immutable_dict
 cdef Original INIT = original("torch.fx.interpreter:Interpreter.__init__")
 cdef Original RUN = original("torch.fx.interpreter:Interpreter.run")
 cdef Original RUN_NODE = original("torch.fx.interpreter:Interpreter.run_node")
@@ -38,12 +43,19 @@ cdef dict last_uses(graph):
     """For each node, the values that nothing after it reads."""
     cdef dict dying = {}
     cdef set seen = set()
-    for node in reversed(graph.nodes):
-        PyErr_CheckSignals()
-        values = [value for value in node._input_nodes if value not in seen]
-        if values:
-            seen.update(values)
-            dying[node] = values
+    cdef bint collecting = pause_collector()
+    try:
+        for node in reversed(graph.nodes):
+            PyErr_CheckSignals()
+            values = None
+            for value in node.all_input_nodes:
+                if value not in seen:
+                    seen.add(value)
+                    if values is None:
+                        values = dying[node] = []
+                    values.append(value)
+    finally:
+        resume_collector(collecting)
     return dying
 
 
@@ -105,19 +117,22 @@ def run_node(self, n):
 
 
 cdef evaluate(interpreter, node):
-    args, kwargs = operands(interpreter, node)
+    env, args, kwargs = interpreter.env, node.args, node.kwargs
+    cdef bint loaded = type(env) is dict and type(args) is tuple and type(kwargs) is ImmutableDict
+    if loaded:
+        try:
+            args = tuple([load(env, argument) for argument in <tuple>args])
+            if kwargs:
+                kwargs = load(env, kwargs)
+        except KeyError:
+            loaded = False  # PyTorch's method has the words for it.
+    if not loaded:
+        RUN_NODE.hand_over()
+        args, kwargs = interpreter.fetch_args_kwargs_from_env(node)
     return getattr(interpreter, node.op)(node.target, args, kwargs)
 
 
-cdef operands(interpreter, node):
-    env = interpreter.env
-    if type(env) is dict:
-        load = env.__getitem__
-        try:
-            args, kwargs = _fx_map_arg(node.args, load), _fx_map_arg(node.kwargs, load)
-            if isinstance(args, tuple) and isinstance(kwargs, dict):
-                return args, kwargs
-        except KeyError:
-            pass  # PyTorch's method has the words for it.
-    RUN_NODE.hand_over()
-    return interpreter.fetch_args_kwargs_from_env(node)
+cdef inline load(env, argument):
+    if type(argument) is Node:
+        return (<dict>env)[argument]
+    return argument if is_scalar(argument) else _fx_map_arg(argument, env.__getitem__)

@@ -8,6 +8,7 @@ from torch.fx import graph_module as upstream
 from torch.fx.experimental import _config as config
 from torch.fx.graph import _PyTreeCodeGen
 
+from fastfx.torch.dropin.codegen import python_code
 from fastfx.torch.dropin.forward import PendingForward
 from fastfx.torch.dropin.part import Unsupported
 from fastfx.torch.dropin.parts.module import MODULE
@@ -45,7 +46,7 @@ def refresh(module):
         module.recompile()
         return
     keep_specs(module)
-    adopt(module, module._graph.python_code("self"))
+    adopt(module, python_code(module._graph, "self"))
     for child in module.children():
         if isinstance(child, upstream.GraphModule):
             refresh(child)

@@ -20,6 +20,7 @@ from fastfx.torch.dropin.originals cimport Guard, Original, original
 cdef Original CREATE_NODE = original("torch.fx.proxy:TracerBase.create_node")
 cdef Original CREATE_PROXY = original("torch.fx.proxy:TracerBase.create_proxy")
 cdef Original TORCH_FUNCTION = original("torch.fx.proxy:Proxy.__torch_function__")
+cdef Original IS_METHOD = original("torch.overrides:is_tensor_method_or_property")
 cdef Guard PLAIN_FILTER = Guard("torch.fx.proxy:TracerBase._filter_traceback_frames")
 
 cdef tuple RARE_CALLEES = (torch._C.ScriptMethod, torch._ops.HigherOrderOperator)
@@ -32,10 +33,16 @@ def torch_function(cls, orig_method, types, args=None, kwargs=None):
     tracer = None if isinstance(orig_method, RARE_CALLEES) else sole_tracer(cls, args, kwargs)
     if not isinstance(tracer, upstream.TracerBase) or needs_frames(tracer):
         return TORCH_FUNCTION.hand_over().__func__(cls, orig_method, types, args, kwargs)
-    if torch.overrides.is_tensor_method_or_property(orig_method):
+    if is_tensor_method(orig_method):
         return tracer.create_proxy("call_method", orig_method.__name__, args, kwargs)
     name = tracer.graph._target_to_str(orig_method.__name__)
     return tracer.create_proxy("call_function", orig_method, args, kwargs, name=name)
+
+
+cdef bint is_tensor_method(callee) except -1:
+    ask = torch.overrides.is_tensor_method_or_property
+    # The wrapper saves and restores the warning filters, which costs more than making a node.
+    return (ask.__wrapped__ if ask is IS_METHOD.function else ask)(callee)
 
 
 def create_proxy(

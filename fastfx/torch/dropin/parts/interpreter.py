@@ -34,7 +34,7 @@ PARTS = [
                 "Interpreter.map_nodes_to_values",
             ],
             "torch.fx.traceback": ["set_current_meta"],
-            "torch.fx.node": ["map_arg"],
+            "torch.fx.node": ["map_arg", "Node.all_input_nodes"],
         },
         _apply,
     ),

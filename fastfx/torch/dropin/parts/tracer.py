@@ -39,6 +39,7 @@ PARTS = [
                 "_create_arg_dict",
             ],
             "torch.fx._symbolic_trace": ["Tracer.create_arg"],
+            "torch.overrides": ["is_tensor_method_or_property", "get_overridable_functions"],
             "torch.utils._traceback": [
                 "CapturedTraceback.extract",
                 "CapturedTraceback.summary",

@@ -1,0 +1,105 @@
+"""torch.fx with the switch on, against the same code with it off."""
+
+import copy
+from functools import partial
+
+import pytest
+
+torch = pytest.importorskip("torch")
+
+from torch import fx, nn  # noqa: E402
+
+from perf.graphs import RELU, TANH, llama, mixed  # noqa: E402
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+PEER = "torch.fx"
+SIZE = 10_000
+X = torch.linspace(-1, 1, 16).reshape(4, 4)
+build = partial(mixed, SIZE)
+
+
+def on(make, work):
+    """A set-up that makes an input and times `work` on it."""
+    return lambda: partial(work, make())
+
+
+def read(graph):
+    for _ in range(10):
+        for n in graph.nodes:
+            seen = n.op, n.target, n.name, n.meta, n.args, n.kwargs, n.users
+    return graph, len(seen)
+
+
+def write(graph):
+    for n in graph.nodes:
+        n.target, n.meta, n.args = n.target, {}, n.args
+    return graph
+
+
+def rewrite(graph):
+    for n in graph.find_nodes(op="call_function", target=TANH):
+        with graph.inserting_after(n):
+            n.replace_all_uses_with(graph.call_function(RELU, n.args))
+        graph.erase_node(n)
+    return graph
+
+
+def half_dead():
+    graph = build()
+    graph.output_node().args = (list(graph.nodes)[SIZE // 2],)
+    return graph
+
+
+def long_function(x):
+    for _ in range(SIZE // 2):
+        x = torch.relu(x + 1)
+    return x
+
+
+def module(graph):
+    return fx.GraphModule(nn.Module(), graph)
+
+
+OPERATIONS = {
+    "build a graph": lambda: build,
+    "read fields": on(lambda: read(build())[0], lambda graph: read(graph)[0]),
+    "write fields": on(build, write),
+    "rewrite nodes": on(build, rewrite),
+    "lint": on(build, lambda graph: graph.lint()),
+    "eliminate_dead_code": on(half_dead, lambda graph: graph.eliminate_dead_code() and graph),
+    "deepcopy": on(build, copy.deepcopy),
+    "python_code": on(build, lambda graph: graph.python_code("self").src),
+    "GraphModule": on(build, module),
+    "GraphModule and first call": on(build, lambda graph: module(graph)(X).tolist()),
+    "symbolic_trace": lambda: partial(fx.symbolic_trace, long_function),
+    "Interpreter.run": on(lambda: module(build()), lambda gm: fx.Interpreter(gm).run(X).tolist()),
+}
+
+
+@pytest.mark.parametrize("label", OPERATIONS)
+def test_operation(race, label):
+    race(label, PEER, OPERATIONS[label])
+
+
+def test_export(race):
+    def export(example):
+        model, ids = example
+        return torch.export.export(model, (ids,)).run_decompositions().module()
+
+    pytest.importorskip("transformers")
+    export(llama(1))
+    race("export, 8-layer Llama", PEER, on(partial(llama, 8), export), digest=lambda gm: gm.code)
+
+
+def test_compile(race):
+    def train_step(example):
+        model, ids = example
+        torch.compiler.reset()
+        loss = torch.compile(model, backend="aot_eager")(ids).last_hidden_state.sum()
+        loss.backward()
+        return loss.item()
+
+    pytest.importorskip("transformers")
+    train_step(llama(1))
+    race("aot_eager compile, 6-layer Llama", PEER, on(partial(llama, 6), train_step))
