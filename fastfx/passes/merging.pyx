@@ -154,6 +154,12 @@ cdef class _Groups:
 
     cdef int time
 
+    # For `_is_visible`: the number of its present walk, and that walk's queue of nodes.
+    cdef int walk, walked, to_walk
+    cdef int[::1] trail
+    cdef int[::1] visited_in
+    cdef int[::1] crossed_in
+
     def __cinit__(self, Users users not None):
         cdef int count = users.count, node
         self.users = users
@@ -168,6 +174,9 @@ cdef class _Groups:
         self.grown_at = integers(count, 0)
         self.level = integers(count, 0)
         self.tangled = integers(count, False)
+        self.trail = integers(count, NONE)
+        self.visited_in = integers(count, 0)
+        self.crossed_in = integers(count, 0)
         self.down = _Direction(self.leader, self.producer, users.user)
         self.up = _Direction(self.leader, users.user, self.producer)
         for node in range(count):
@@ -185,17 +194,18 @@ cdef class _Groups:
 
     cdef int try_to_merge(self, int ours, int theirs) except -1:
         """Merge two groups if that is allowed. Returns the leader of ours, either way."""
-        cdef int high = ours, low = theirs, level
-        cdef list path = None
+        cdef int high = ours, low = theirs
         if self.level[high] < self.level[low]:
             high, low = low, high
-        if not (self.tangled[high] or self.tangled[low]):
-            path = self._find_path(high, low, &level)
-            if path is None and self.level[high] == self.level[low]:
-                path = self._find_path(low, high, &level)
-            if path is None:
-                return self._merge(ours, theirs, level)
-        if (path is not None and self._is_plainly_visible(path)) or self._is_visible(high, low):
+        cdef list path = self._find_path(high, low)
+        if path is None and self.level[high] == self.level[low]:
+            high, low = low, high
+            path = self._find_path(high, low)
+        if path is not None and self._is_plainly_visible(path):
+            return ours
+        if path is None and not (self.tangled[high] or self.tangled[low]):
+            return self._merge(ours, theirs, self._clear_band(high, low))
+        if self._is_visible(high, low):
             return ours
         ours = self._merge(ours, theirs, self.level[low])
         self._tangle(ours)
@@ -220,37 +230,41 @@ cdef class _Groups:
         self.up.merge(kept, absorbed)
         return kept
 
-    cdef list _find_path(self, int source, int target, int *level):
-        """The edges of a path from `source` to `target` through another group, or None.
-
-        If there is none, whichever search ran out moves its groups out of the band between the
-        two, so that no later search pays for them again, and `level` is one at which they can meet.
-        """
-        cdef int top = self.level[source], bottom = self.level[target], edge, group
+    cdef list _find_path(self, int source, int target):
+        """The edges of a path from `source` to `target` through another group, or None."""
+        cdef int edge, group
         self.down.start(source)
         self.up.start(target)
         while True:
             edge = self.down.next_edge()
             if edge == NONE:
-                self.down.label_reached(self.level, bottom - 1)
-                level[0] = bottom
                 return None
             if self._completes_path(edge, source, target):
                 return self._path_through(edge)
             group = self.leader[self.users.user[edge]]
-            if group != target and self.level[group] >= bottom:
+            if group != target and self.level[group] >= self.level[target]:
                 self.down.reach(group, edge)
 
             edge = self.up.next_edge()
             if edge == NONE:
-                self.up.label_reached(self.level, top + 1)
-                level[0] = top
                 return None
             if self._completes_path(edge, source, target):
                 return self._path_through(edge)
             group = self.leader[self.producer[edge]]
-            if group != source and self.level[group] <= top:
+            if group != source and self.level[group] <= self.level[source]:
                 self.up.reach(group, edge)
+
+    cdef int _clear_band(self, int source, int target):
+        """After a search that found no path, return a level at which the two groups can meet.
+
+        The side that ran out moves what it reached out of the band between them, which also
+        spares later searches those groups.
+        """
+        if self.down.current == self.down.queued:
+            self.down.label_reached(self.level, self.level[target] - 1)
+            return self.level[target]
+        self.up.label_reached(self.level, self.level[source] + 1)
+        return self.level[source]
 
     cdef bint _completes_path(self, int edge, int source, int target):
         cdef int start = self.leader[self.producer[edge]], end = self.leader[self.users.user[edge]]
@@ -280,46 +294,61 @@ cdef class _Groups:
         Whatever can be seen from a node at one time can be seen at a later one, so nodes are taken
         latest time first, and once only.
         """
-        cdef int time, node, group, edge
-        cdef set visited = set(), crossed = set()
-        cdef list pending = [], waiting = [(-INT_MAX, pending)], members
+        cdef int bottom = self.level[low], time = INT_MAX, group, edge, node, member
+        cdef list crossings = []  # a heap of (negated time, leader then)
+        self.walk += 1
+        self.walked = self.to_walk = 0
         for group in (high, low):
             self.down.start(group)
             while (edge := self.down.next_edge()) != NONE:
                 node = self.users.user[edge]
                 if self.leader[node] != high and self.leader[node] != low:
-                    pending.append(node)
-        while waiting:
-            negated_time, pending = heappop(waiting)
-            time = -negated_time
-            for node in pending:
-                if node in visited or self.level[self.leader[node]] < self.level[low]:
-                    continue
-                visited.add(node)
+                    self._visit(node, bottom)
+        while True:
+            while self.walked < self.to_walk:
+                node = self.trail[self.walked]
+                self.walked += 1
                 for edge in range(self.users.first[node], self.users.first[node + 1]):
-                    pending.append(self.users.user[edge])
-                if node in crossed:
-                    continue
-                members = self._members_at(node, time)
-                if members[0] == high or members[0] == low:
-                    return True
-                if len(members) > 1:
-                    crossed.update(members)
-                    heappush(waiting, (-self._formed_at(members), members))
-        return False
+                    self._visit(self.users.user[edge], bottom)
+                if self.crossed_in[node] != self.walk:
+                    group = self._leader_at(node, time)
+                    if group == high or group == low:
+                        return True
+                    self._cross(group, time, crossings)
+            if not crossings:
+                return False
+            negated_time, member = heappop(crossings)
+            time = -negated_time
+            while member != NONE:
+                self._visit(member, bottom)
+                member = self._member_after(member, time)
 
-    cdef list _members_at(self, int node, int time):
-        """The group that `node` was in at an earlier time, with its leader then first."""
+    cdef void _visit(self, int node, int bottom):
+        if self.visited_in[node] != self.walk and self.level[self.leader[node]] >= bottom:
+            self.visited_in[node] = self.walk
+            self.trail[self.to_walk] = node
+            self.to_walk += 1
+
+    cdef void _cross(self, int group, int time, list crossings):
+        """Plan to go on from all that `group` held at `time`, as of its last merge before then."""
+        cdef int member = group, grown_at = 0
+        self.crossed_in[group] = self.walk
+        while (member := self._member_after(member, time)) != NONE:
+            self.crossed_in[member] = self.walk
+            grown_at = max(grown_at, self.linked_at[member])
+        if grown_at:
+            heappush(crossings, (-grown_at, group))
+
+    cdef int _leader_at(self, int node, int time):
+        if self.joined_at[node] <= time:
+            return self.leader[node]
         while self.before[node] != NONE and self.linked_at[node] <= time:
             node = self.before[node]
-        cdef list members = [node]
-        while (node := self.after[node]) != NONE and self.linked_at[node] <= time:
-            members.append(node)
-        return members
+        return node
 
-    cdef int _formed_at(self, list members) except -1:
-        cdef int node
-        return max([self.linked_at[node] for node in members[1:]])
+    cdef int _member_after(self, int node, int time):
+        node = self.after[node]
+        return node if node != NONE and self.linked_at[node] <= time else NONE
 
     cdef void _tangle(self, int merged):
         """Mark and level every group that could be on a cycle through `merged`."""
