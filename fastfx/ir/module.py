@@ -63,7 +63,8 @@ class GraphModule:
         """Run the graph, with one argument for each placeholder."""
         return self._compiled[0].run(self, args, kwargs)
 
-    __call__ = forward
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.forward(*args, **kwargs)
 
     def __str__(self) -> str:
         return f"{type(self).__name__}()\n\n{self.code.strip()}\n"

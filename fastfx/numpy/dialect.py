@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import gc
 import itertools
+import threading
 import types
 import warnings
 from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -76,8 +77,7 @@ class NumpyDialect(Dialect):
     @contextmanager
     def evaluating(self) -> Iterator[None]:
         """Make warnings errors, so that a node which warns stays and warns on every call."""
-        with warnings.catch_warnings(), np.errstate(all="raise", under="ignore"):
-            warnings.simplefilter("error")
+        with _warnings_raised_in_this_thread(), np.errstate(all="raise", under="ignore"):
             yield
 
     def load(self, node: Any) -> Any:
@@ -121,6 +121,26 @@ class NumpyDialect(Dialect):
             parent = self._find(target)
             if not isinstance(parent, Attributes):
                 yield id(parent)
+
+
+@contextmanager
+def _warnings_raised_in_this_thread() -> Iterator[None]:
+    """A call may fold again at any time, and `catch_warnings` would affect every thread."""
+    thread = threading.get_ident()
+
+    class MatchesInThread(type):
+        def __subclasscheck__(cls, category: type) -> bool:
+            return cls is category or threading.get_ident() == thread
+
+    category: Any = MatchesInThread("AnyWarning", (Warning,), {})
+    filters: Any = warnings.filters
+    warnings.simplefilter("error", category)
+    try:
+        yield
+    finally:
+        thread = -1
+        with suppress(ValueError):
+            filters.remove(("error", None, category, None, 0))
 
 
 def _is_constant(value: Any) -> bool:

@@ -12,9 +12,9 @@ from fastfx.ir.executor import Executor
 from fastfx.ir.graph import Graph
 from fastfx.ir.module import GraphModule, attribute, attribute_targets
 from fastfx.numpy.dialect import NumpyDialect
-from fastfx.numpy.sizes import owner_of
+from fastfx.numpy.sizes import is_plain_array, owner_of
 from fastfx.passes.fold import find_constants
-from fastfx.passes.folding import SIZE_LIMIT
+from fastfx.passes.folding import SIZE_LIMIT, Folding
 from fastfx.passes.report import FoldReport
 
 _FORMAT = 1
@@ -28,9 +28,8 @@ def fold_constants(
     size_limit: int = SIZE_LIMIT,
 ) -> FoldedModule:
     """Return a module that shares the model's arrays and computes its constant part once."""
-    source = _private_copy(model)
-    skipped = frozenset(node.name for node in source.graph.nodes if skip and skip(node))
-    return FoldedModule(source, skipped, tuple(pure), size_limit)
+    source, skipped = _private_copy(model, skip)
+    return FoldedModule(source, skipped, pure, size_limit)
 
 
 def freeze(
@@ -41,18 +40,30 @@ def freeze(
     size_limit: int = SIZE_LIMIT,
 ) -> GraphModule:
     """Return a plain module that holds the constants, and only the arrays it still reads."""
-    source = _private_copy(model)
+    source, skipped = _private_copy(model, skip)
     dialect = NumpyDialect(source, pure)
-    folding = find_constants(source.graph, dialect, skip=skip, pure=pure, size_limit=size_limit)
+    folding = _find(source, dialect, skipped, size_limit=size_limit)
     frozen = GraphModule(source, folding.remaining_graph(dialect.attach(folding.values)))
     if not hasattr(frozen, "report"):  # The model's own attribute of that name comes first.
         frozen.report = folding.report
     return frozen
 
 
-def _private_copy(model: GraphModule | FoldedModule) -> GraphModule:
-    """Return a module with the model's attributes and a graph that nobody else can edit."""
-    return copy.copy(model._source if isinstance(model, FoldedModule) else model)
+def _private_copy(
+    model: GraphModule | FoldedModule, skip: Callable[[Any], bool] | None
+) -> tuple[GraphModule, frozenset[str]]:
+    """Return the model with a graph that nobody else can edit, and the names to skip in that."""
+    original = model._source if isinstance(model, FoldedModule) else model
+    source = copy.copy(original)
+    pairs = zip(original.graph.nodes, source.graph.nodes, strict=False)
+    return source, frozenset(ours.name for node, ours in pairs if skip and skip(node))
+
+
+def _find(
+    source: GraphModule, dialect: NumpyDialect, skipped: frozenset[str], **options: Any
+) -> Folding:
+    skip = (lambda node: node.name in skipped) if skipped else None
+    return find_constants(source.graph, dialect, skip=skip, pure=dialect.pure, **options)
 
 
 class FoldedModule:
@@ -63,13 +74,13 @@ class FoldedModule:
     """
 
     _source: GraphModule
-    _options: tuple[frozenset[str], tuple[Any, ...], int]
+    _options: tuple[frozenset[str], Collection[Any], int]
     _fold: _Fold
 
     def __init__(
-        self, source: GraphModule, skipped: frozenset[str], pure: tuple[Any, ...], size_limit: int
+        self, source: GraphModule, skipped: frozenset[str], pure: Collection[Any], size_limit: int
     ) -> None:
-        options = (skipped, pure, size_limit)
+        options = (skipped, copy.copy(pure), size_limit)
         vars(self).update(_source=source, _options=options, _fold=_Fold(source, *options))
 
     @property
@@ -122,22 +133,30 @@ class FoldedModule:
         FoldedModule.__init__(self, *state[1:])
 
 
+class _Snapshotting(NumpyDialect):
+    """Notes each array before it is read, so that a write by another thread cannot slip by."""
+
+    def __init__(self, root: GraphModule, pure: Collection[Any]) -> None:
+        super().__init__(root, pure)
+        self.snapshots: dict[str, tuple[Any, tuple[Any, ...], bytes | None]] = {}
+
+    def load(self, node: Any) -> Any:
+        value = super().load(node)
+        if is_plain_array(value) and node.target not in self.snapshots:
+            saved = None if _is_read_only(value) else _bytes_of(value).tobytes()
+            self.snapshots[node.target] = value, _layout(value), saved
+        return value
+
+
 class _Fold:
     """One folding of a module, with what it assumed. It never changes, so threads share it."""
 
     def __init__(
-        self, source: GraphModule, skipped: frozenset[str], pure: tuple[Any, ...], size_limit: int
+        self, source: GraphModule, skipped: frozenset[str], pure: Collection[Any], size_limit: int
     ) -> None:
-        dialect = NumpyDialect(source, pure)
+        dialect = _Snapshotting(source, pure)
         self._bindings = {name: attribute(source, name) for name in attribute_targets(source.graph)}
-        folding = find_constants(
-            source.graph,
-            dialect,
-            skip=(lambda node: node.name in skipped) if skipped else None,
-            pure=pure,
-            size_limit=size_limit,
-            keep_sources=True,
-        )
+        folding = _find(source, dialect, skipped, size_limit=size_limit, keep_sources=True)
         names = dialect.unused_names(len(folding.values))
         self.names = {name: index for index, name in enumerate(names)}
         self.values = tuple(folding.values)
@@ -145,13 +164,12 @@ class _Fold:
         self.executor = Executor(self.graph, names)
         self.report = folding.report
         self._writes_inputs = folding.writes_inputs
-        self._layouts = [(array, _layout(array)) for array in self._arrays(folding.sources())]
-        copied = self._arrays(folding.copied_sources())
-        self._contents = [(a, _bytes_of(a).tobytes()) for a in copied if not _is_read_only(a)]
-
-    def _arrays(self, nodes: list[Any]) -> list[np.ndarray[Any, Any]]:
-        values = (self._bindings[node.target] for node in nodes)
-        return list({id(v): v for v in values if isinstance(v, np.ndarray)}.values())
+        read, copied = (
+            [dialect.snapshots[t] for t in {n.target for n in nodes} if t in dialect.snapshots]
+            for nodes in (folding.sources(), folding.copied_sources())
+        )
+        self._layouts = [(array, layout) for array, layout, _ in read]
+        self._contents = [(array, saved) for array, _, saved in copied if saved is not None]
 
     def is_current(self, source: GraphModule) -> bool:
         """Tell whether the module's attributes are still what they were."""

@@ -171,17 +171,20 @@ cdef class Folding:
         return names
 
     cdef int collect_values(self) except -1:
-        cdef Ints missing = Ints()
-        cdef Py_ssize_t i
+        cdef Ints missing = Ints(), owners = self.found.owners, incomplete = Ints(self.flow.size)
+        cdef Py_ssize_t i, k
         self.stored = Ints()
         for i in range(self.flow.size):
             self.changed |= self.fates.at[i] != RUNS
-            if self.fates.at[i] != STORED:
+            if self.fates.at[i] == STORED:
+                append(self.stored, i)
+                incomplete.at[owners.at[i]] |= not self.found.states.at[i] & HELD
+            else:
                 self.found.held[i] = None
-                continue
-            append(self.stored, i)
-            if not self.found.states.at[i] & HELD:
-                append(missing, i)
+        for k in range(self.stored.size):
+            # Views of one value are made again together, so that they still share its memory.
+            if incomplete.at[owners.at[self.stored.at[k]]]:
+                append(missing, self.stored.at[k])
         if missing.size:
             self.found.replay(missing)
         self.nodes = [self.flow.nodes[self.stored.at[i]] for i in range(self.stored.size)]

@@ -16,7 +16,8 @@ cdef enum:
     WANTED = 1 << 5  # a node that will probably run uses it
     LOADED = 1 << 6
     HELD = 1 << 7
-    UNSIZED = 1 << 8  # the dialect cannot store it, nor tell its size
+    AFFORDED = 1 << 8  # an owner whose memory is counted among the large bytes held
+    UNSIZED = 1 << 9  # the dialect cannot store it, nor tell its size
 
 
 @cython.final

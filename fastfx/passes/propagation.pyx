@@ -253,12 +253,13 @@ cdef class Propagation:
         return 0
 
     cdef int release(self, Py_ssize_t i) except -1:
-        cdef Py_ssize_t size = self.sizes.at[i]
+        cdef Py_ssize_t size = self.sizes.at[i], owner = self.owners.at[i]
         cdef bint keep = self.states.at[i] & (CONSTANT | WANTED | UNSTORABLE) == CONSTANT | WANTED
-        if keep and size > self.size_limit:
+        if keep and size > self.size_limit and not self.states.at[owner] & AFFORDED:
             # More than the weights could ever pay for would only fill the memory.
             keep = self.large_bytes_held + size <= self.size_limit + self.total_weight
             self.large_bytes_held += keep * size
+            self.states.at[owner] |= keep * AFFORDED
         if keep and not is_leaf(self.flow, i):
             self.hold(i)
         self.values[i] = None

@@ -94,6 +94,29 @@ def test_a_node_that_warns_warns_on_every_call():
         folded(1)
 
 
+def test_folding_does_not_turn_other_threads_warnings_into_errors():
+    def warn_elsewhere(w):
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(warnings.warn, "elsewhere").result()
+
+    def body(b, x):
+        return b(np.add, x, b(np.mean, b.w)), b(warn_elsewhere, b.w)
+
+    with pytest.warns(UserWarning, match="elsewhere"):
+        filters = list(warnings.filters)
+        folded = fastfx.fold_constants(module_of(body, w=np.ones(0)), pure=[warn_elsewhere])
+        assert warnings.filters == filters
+    assert folded.report.folded == ("warn_elsewhere",)
+    assert "RuntimeWarning" in folded.report.left["mean"]
+
+
+@pytest.mark.parametrize("fold", [fastfx.fold_constants, fastfx.freeze])
+def test_skip_sees_the_models_own_nodes(fold):
+    original = model()
+    skipped = original.graph.find_nodes(op="call_function", target=np.exp)
+    assert calls(fold(original, skip=skipped.__contains__)) == ["multiply", "exp", "add"]
+
+
 def test_a_caller_who_traps_underflow_sees_it():
     module = module_of(lambda b, x: b(np.add, x, b(np.exp, b.w)), w=np.full(2, -1e4))
     folded = fastfx.fold_constants(module)

@@ -248,6 +248,18 @@ def test_a_view_costs_nothing():
     assert (report.stored, report.bytes_added, report.bytes_freed) == (("transpose",), 0, 0)
 
 
+def test_pieces_of_a_large_value_share_its_memory():
+    def body(b, x):
+        parts = b(np.split, b(np.exp, b.w), 4)
+        pieces = [b(operator.getitem, parts, k) for k in range(4)]
+        return b(np.stack, [x, *pieces[1:]]), b(np.add, x, b(np.tile, pieces[0], 8))
+
+    module = module_of(body, w=big())
+    folding = fold(module)
+    assert len(folding.values) == 4 and len({id(value.base) for value in folding.values}) == 1
+    assert folding.report.bytes_added == module.w.nbytes
+
+
 def test_values_are_loaded_late_and_dropped_early():
     alive, most = weakref.WeakValueDictionary(), []
 

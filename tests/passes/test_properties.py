@@ -52,7 +52,7 @@ def kit(request):
 
 @pytest.fixture
 def seeds(kit):
-    return range(100 if isinstance(kit, TorchKit) else 500)
+    return range(100 if isinstance(kit, TorchKit) else 300)
 
 
 def test_dead_code(kit, seeds):

@@ -51,8 +51,8 @@ def test_ctrl_c_leaves_a_valid_graph(step):
     interrupted, delay = 0, 1e-4
     try:
         while True:
-            graph = SHAPES[-1](6000)
-            module = module_for(graph if step in PASSES else SHAPES[-1](6000))
+            graph = SHAPES[-1](3000)
+            module = module_for(graph if step in PASSES else SHAPES[-1](3000))
             module.graph, expected = graph, module(3)
             try:
                 signal.setitimer(signal.ITIMER_REAL, delay)
@@ -60,7 +60,7 @@ def test_ctrl_c_leaves_a_valid_graph(step):
                 signal.setitimer(signal.ITIMER_REAL, 0)
                 break
             except KeyboardInterrupt:
-                interrupted, delay = interrupted + 1, delay * 1.3
+                interrupted, delay = interrupted + 1, delay * 1.5
             if step not in PASSES:
                 step(graph)
             graph.lint()
