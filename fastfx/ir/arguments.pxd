@@ -3,7 +3,7 @@ from fastfx.ir.layout cimport Host
 # Called on each leaf of an argument; returns the leaf's replacement.
 ctypedef object (*Mapping)(Host host, object context, object leaf)
 # Called on each node in an argument, repeats included.
-ctypedef int (*Visit)(object context, object node) except -1
+ctypedef int (*Visit)(Host host, object context, object node) except -1
 
 cdef object rebuild(Host host, argument, Mapping mapping, context)
 cdef object map_nodes(Host host, argument, function)

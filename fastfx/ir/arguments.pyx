@@ -124,7 +124,7 @@ cdef int visit_nodes(Host host, argument, Visit visit, context) except -1:
 
 cdef inline int visit_at(Host host, argument, Visit visit, context, int depth) except -1:
     if type(argument) is host.node_type:
-        return visit(context, argument)
+        return visit(host, context, argument)
     if is_scalar(argument) or argument is host.no_kwargs:
         return 0
     return visit_inside(host, argument, visit, context, depth + 1)
@@ -152,5 +152,5 @@ cdef int visit_inside(Host host, argument, Visit visit, context, int depth) exce
         bounds = (argument.start, argument.stop, argument.step)
         visit_inside(host, bounds, visit, context, depth)
     elif is_node(host, argument):
-        visit(context, argument)
+        visit(host, context, argument)
     return 0

@@ -1,1 +1,1 @@
-cdef tuple generate(graph, codegen, str root_module, conventions)
+cdef tuple generate(graph, codegen, str root_module, conventions, commentary)

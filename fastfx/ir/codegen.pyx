@@ -72,7 +72,7 @@ cdef class Callee:
 cdef class Writer:
     cdef Flow flow
     cdef Host host
-    cdef object codegen, spelling
+    cdef object codegen, spelling, commentary
     cdef str root_module
     cdef set used
     cdef dict counts, reserved
@@ -85,9 +85,9 @@ cdef class Writer:
     cdef str returns
     cdef dict wrapped
 
-    def __init__(self, Flow flow not None, codegen, str root_module not None, conventions):
+    def __init__(self, Flow flow not None, codegen, str root_module not None, conventions, commentary):
         self.flow, self.host = flow, flow.host
-        self.codegen, self.root_module = codegen, root_module
+        self.codegen, self.root_module, self.commentary = codegen, root_module, commentary
         self.used, self.counts, self.reserved = set(), {}, conventions.reserved_names
         self.names = [None] * flow.size
         self.targets, self.callees = Positions(), []
@@ -229,7 +229,7 @@ cdef class Writer:
 
     cdef int write_target(self, Py_ssize_t i, str annotation) except -1:
         self.text.append(self.name_of(i))
-        self.text.append(f" : {annotation} = " if annotation else " = ")
+        self.text.append(f"{annotation} = " if annotation else " = ")
         return 0
 
     cdef Callee callee_for(self, target):
@@ -322,10 +322,25 @@ cdef class Writer:
         self.line_owners.append(i)
         return 0
 
-    cdef int write_lines(self, Py_ssize_t i, str lines) except -1:
+    cdef int write_lines(self, owner, str lines) except -1:
         for line in lines.split("\n"):
             self.text.append(f"{line}\n    ")
-            self.line_owners.append(i)
+            self.line_owners.append(owner)
+        return 0
+
+    cdef object description(self, Py_ssize_t i):
+        return None if self.commentary is None else self.commentary.description(self.flow.nodes[i])
+
+    cdef int write_comment(self, Py_ssize_t i) except -1:
+        """A comment follows an empty line, and both count towards the node before."""
+        comment = self.commentary.comment(self.flow.nodes[i])
+        if comment is not None:
+            owner = i - 1 if i else None
+            if self.text:
+                self.write_lines(owner, "")
+            else:
+                self.line_owners.append(owner)
+            self.write_lines(owner, comment)
         return 0
 
     cdef int write_placeholder(self, Py_ssize_t i, str annotation) except -1:
@@ -336,10 +351,12 @@ cdef class Writer:
         if bare is None:
             bare = name
             target = "*" * min(2, len(target) - len(target.lstrip("*"))) + name
-        self.parameters.append(f"{target}{' : ' if annotation else ''}{annotation}{default}")
+        description = self.description(i)
+        comment = "" if description is None else f"  # {description}"
+        self.parameters.append(f"{target}{annotation}{default}{comment}")
         return 0 if bare == name else self.write_lines(i, f"{name} = {bare}")
 
-    cdef int write_output(self, Py_ssize_t i, str annotation) except -1:
+    cdef int write_output(self, Py_ssize_t i, str type_text) except -1:
         """A code generator may call `repr` on the result, so nodes lend it their code names."""
         cdef Flow flow = self.flow
         cdef Py_ssize_t edge
@@ -347,15 +364,15 @@ cdef class Writer:
         cdef list lent = []
         if not flow.args[i]:
             raise GraphError("the output node has no argument")
-        if annotation:
-            self.returns = f" -> {annotation}"
+        if type_text:
+            self.returns = f" -> {type_text}"
         try:
             for edge in range(flow.input_start[i], flow.input_start[i + 1]):
                 node = as_node(self.host, flow.nodes[flow.inputs[edge]])
                 if node._repr_fn is not None or node.name is not self.names[flow.inputs[edge]]:
                     lent.append((node, node._repr_fn))
                     node._repr_fn = self.render
-            optional = {"descs": None, "repr_fn": self.render}
+            optional = {"descs": self.description(i), "repr_fn": self.render}
             lines = call_hook(self.codegen.generate_output, (flow.args[i][0],), optional)
         finally:
             for borrower, own in lent:
@@ -372,12 +389,17 @@ cdef class Writer:
             raise GraphError(f"{node} has the unknown op {node.op!r}")
         if op != CALL_FUNCTION and type(target) is not str:
             check_target(node.op, target)
-        cdef str annotation = "" if type_expr is None else self.spelling.annotation(type_expr)
+        cdef str type_text = "" if type_expr is None else self.spelling.annotation(type_expr)
+        cdef str annotation = f" : {type_text}" if type_text else ""
+        if self.commentary is not None:
+            annotation = self.commentary.annotation(node) or annotation
+            if op != PLACEHOLDER and op != OUTPUT:
+                self.write_comment(i)
 
         if op == PLACEHOLDER:
             return self.write_placeholder(i, annotation)
         if op == OUTPUT:
-            return self.write_output(i, annotation)
+            return self.write_output(i, type_text)
         if op == CALL_FUNCTION:
             self.write_call(i, annotation)
         elif op == CALL_METHOD:
@@ -428,16 +450,17 @@ cdef bint is_plain(name) except -1:
     return True
 
 
-cdef tuple generate(graph, codegen, str root_module, conventions):
-    """Return the fields of a PythonCode."""
-    cdef Writer writer = Writer(Flow(graph), codegen, root_module, conventions)
+cdef tuple generate(graph, codegen, str root_module, conventions, commentary):
+    """Return the fields of a PythonCode. `commentary` is None, or adds what is there to be read."""
+    cdef Writer writer = Writer(Flow(graph), codegen, root_module, conventions, commentary)
     try:
         body = writer.body()
         wraps = "\n".join([conventions.wrap_statement(name) for name in writer.wrapped])
         for name, value in codegen.additional_globals():
             writer.spelling.reference(name, value)
         signature = (writer.parameters, writer.returns)
-        head = call_hook(codegen.gen_fn_def, signature, {"expanded_def": False})
+        expanded = commentary is not None and commentary.expanded_def
+        head = call_hook(codegen.gen_fn_def, signature, {"expanded_def": expanded})
         line_map = dict(enumerate(writer.line_owners, head.count("\n") + 1))
         source = f"\n{wraps}\n\n{head}\n    {body}"
         return source, writer.spelling.globals, line_map, wraps.count("\n") + 4

@@ -4,6 +4,7 @@
 code may stand in for them.
 """
 
+cimport cython
 from cpython.exc cimport PyErr_CheckSignals
 
 from fastfx.ir.arguments cimport map_nodes, rebuild
@@ -12,16 +13,36 @@ from fastfx.ir.layout cimport (
     OUTPUT, GraphState, Host, NodeBase, as_node, is_node, next_live, opcode, pause_collector,
     resume_collector,
 )
+from fastfx.ir.positions cimport Positions, position_in
 
 import copy
 
 from fastfx.ir.layout import Unusual
 
 
+@cython.final
+cdef class Copies:
+    """Maps nodes to their copies, faster than a dict, for a copy whose map nobody else sees."""
+
+    cdef Positions originals
+    cdef list copies
+
+    def __cinit__(self, Py_ssize_t expected):
+        self.originals, self.copies = Positions(expected), []
+
+    def __getitem__(self, node):
+        cdef Py_ssize_t found = position_in(self.originals, node)
+        if found < 0:
+            raise KeyError(node)
+        return self.copies[found]
+
+    def __setitem__(self, node, duplicate):
+        self.originals.append(node)
+        self.copies.append(duplicate)
+
+
 cdef object look_up(Host host, copies, leaf):
-    if not is_node(host, leaf):
-        return leaf
-    return (<dict>copies)[leaf] if type(copies) is dict else copies[leaf]
+    return copies[leaf] if is_node(host, leaf) else leaf
 
 
 cdef int copy_meta(NodeBase source, NodeBase node) except -1:
@@ -88,7 +109,7 @@ cdef object copy_graph(Host host, graph, source, copies, bint direct):
     cdef bint collecting = pause_collector()
     try:
         while node is not root:
-            if node not in copies:
+            if type(copies) is Copies or node not in copies:
                 if opcode(as_node(host, node).op) == OUTPUT:
                     return rebuild(host, node._args[0], look_up, copies), node
                 if direct and type(node) is host.node_type:
@@ -102,10 +123,13 @@ cdef object copy_graph(Host host, graph, source, copies, bint direct):
     return None
 
 
-cdef int clone_nodes(Host host, graph, source, dict copies) except -1:
-    """Copy the nodes of `source` and its output into a new graph, as `copy.deepcopy` does."""
+cdef int clone_nodes(Host host, graph, source, copies) except -1:
+    """Copy the nodes of `source` and its output into a new graph, as `copy.deepcopy` does.
+
+    A dict of `copies` that is not empty is consulted and filled.
+    """
     cdef NodeBase output
-    ending = copy_graph(host, graph, source, copies, True)
+    ending = copy_graph(host, graph, source, copies or Copies(len(source.nodes)), True)
     if ending is not None:
         result, original = ending
         output = as_node(host, graph.output(result, type_expr=original.type))

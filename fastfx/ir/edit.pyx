@@ -4,17 +4,17 @@ A graph's owning module may keep lists of hooks, which hear of each edit as they
 """
 
 from cpython.object cimport PyObject
-from cpython.ref cimport Py_INCREF
+from cpython.ref cimport Py_INCREF, Py_XDECREF
 
 from fastfx.ir.arguments cimport Mapping, rebuild
 from fastfx.ir.layout cimport (
-    CALL_FUNCTION, FIELD_COUNT, UNKNOWN_OP, GraphState, Host, NodeBase, as_node, fields_of,
+    CALL_FUNCTION, ROOT, UNKNOWN_OP, GraphState, Host, NodeBase, as_node, fields_of,
     is_node, is_plain_node, opcode,
 )
 from fastfx.ir.names cimport Stem, claim_name, parse_name
 from fastfx.ir.targets cimport bucket_for, index_add, index_remove, stem_for
 from fastfx.ir.uses cimport (
-    link, make_maps, normalize, set_arguments, user_count, user_list,
+    Inputs, link, make_maps, normalize, set_arguments, user_count, user_list,
 )
 
 import warnings
@@ -23,11 +23,9 @@ from fastfx.errors import GraphError
 from fastfx.ir.layout import OPS, Unusual
 
 
-cdef inline object hooks_of(GraphState state, str kind):
+cdef inline object hooks_in(owner, str kind):
     """Return the owning module's hooks of this kind, or None."""
-    if state is None or state.owner is None:
-        return None
-    return getattr(state.owner, kind, None) or None
+    return None if owner is None else getattr(owner, kind, None) or None
 
 
 cdef int check_target(op, target) except -1:
@@ -39,33 +37,35 @@ cdef int check_target(op, target) except -1:
     raise ValueError(f"the target of {op} must be {wanted}, not {target!r}")
 
 
-cdef inline NodeBase fill_with_none(blank):
-    """Typed assignment releases a field's old value, so none may be NULL."""
-    cdef PyObject** fields = fields_of(blank)
-    cdef int i
-    for i in range(FIELD_COUNT):
-        if fields[i] == NULL:
-            Py_INCREF(None)
-            fields[i] = <PyObject*>None
-    return <NodeBase>blank
+cdef inline PyObject** store(PyObject** field, value) noexcept:
+    """Give a field, which may be NULL, its own reference to `value`. Return the next field."""
+    cdef PyObject* earlier = field[0]
+    Py_INCREF(value)
+    field[0] = <PyObject*>value
+    Py_XDECREF(earlier)
+    return field + 1
 
 
 cdef NodeBase init_node(Host host, blank, graph, name, op, target, type_expr):
     """Make an allocated node whole: without arguments or users, and in a ring of its own."""
-    cdef NodeBase node = fill_with_none(blank)
-    node._prev = node._next = node
-    node.graph = graph
-    node.name = name
-    node.op = op
-    node.target = target
-    node.type = type_expr
-    node._args = ()
-    node._kwargs = host.no_kwargs
-    node._input_nodes = node.users = host.unmade
-    node.meta = {}
+    meta = {}
+    cdef PyObject** field = fields_of(blank)
+    field = store(field, blank)  # _prev
+    field = store(field, blank)  # _next
+    field = store(field, graph)
+    field = store(field, name)
+    field = store(field, op)
+    field = store(field, target)
+    field = store(field, type_expr)
+    field = store(field, host.unmade)  # _input_nodes
+    field = store(field, ())  # _args
+    field = store(field, host.no_kwargs)
+    field = store(field, host.unmade)  # users
+    field = store(field, None)  # _repr_fn
+    field = store(field, meta)
     if not host.lazy:
-        make_maps(host, node)
-    return node
+        make_maps(host, <NodeBase>blank)
+    return <NodeBase>blank
 
 
 cdef inline Stem choose_stem(Host host, target, name):
@@ -84,7 +84,7 @@ cdef inline Stem choose_stem(Host host, target, name):
 cdef NodeBase create_node(GraphState state, op, target, args, kwargs, name, type_expr):
     """Add a node at the insertion point. The caller has checked the op, and the argument types."""
     cdef Host host = state.host
-    cdef list inputs = []
+    cdef Inputs inputs = Inputs.__new__(Inputs)
     args = () if args is None else normalize(host, args, inputs, True)
     kwargs = host.no_kwargs if kwargs is None else normalize(host, kwargs, inputs, True)
     cdef Stem stem = choose_stem(host, target, name)
@@ -95,7 +95,7 @@ cdef NodeBase create_node(GraphState state, op, target, args, kwargs, name, type
     cdef NodeBase node = init_node(host, host.allocate(), state.graph, name, op, target, type_expr)
     link(host, node, args, kwargs, inputs)
 
-    hooks = hooks_of(state, "_create_node_hooks")
+    hooks = hooks_in(state.owner, "_create_node_hooks")
     if hooks is not None:
         announce(state, node, hooks)
     state.insert(node)
@@ -135,7 +135,7 @@ cdef int check_erasable(GraphState state, NodeBase node) except -1:
     if user_count(state.host, node):
         users = user_list(state.host, node)
         raise GraphError(f"cannot erase {node}: it is still used by {users[:10]}")
-    if node.graph is not state.graph or node._next is node or node.op == "root":
+    if node.graph is not state.graph or node._next is node or opcode(node.op) == ROOT:
         raise GraphError(f"cannot erase {node}: it is not a node of this graph")
     return 0
 
@@ -146,7 +146,7 @@ cdef int erase_node(GraphState state, NodeBase node) except -1:
     if node._erased:
         warnings.warn(f"{node} was erased already", stacklevel=1)
         return 0
-    hooks = hooks_of(state, "_erase_node_hooks")
+    hooks = hooks_in(state.owner, "_erase_node_hooks")
     if hooks is not None:
         for hook in hooks:
             hook(node)
@@ -181,7 +181,7 @@ cdef int swap_input(Host host, NodeBase node, old, new) except -1:
 
 
 cdef inline object replace_hooks(Host host, NodeBase node):
-    return hooks_of(host.state_of(node.graph), "_replace_hooks")
+    return hooks_in(host.owner_of(node.graph), "_replace_hooks")
 
 
 cdef int replace_input(Host host, NodeBase node, old, new) except -1:

@@ -5,7 +5,7 @@ from cpython.exc cimport PyErr_CheckSignals
 from cpython.mem cimport PyMem_Free, PyMem_Realloc
 
 from fastfx.ir.arguments cimport check_depth, is_scalar
-from fastfx.ir.layout cimport NodeBase, Op, as_node, host_of_graph, next_live, opcode
+from fastfx.ir.layout cimport Host, NodeBase, Op, as_node, host_of_graph, next_live, opcode
 from fastfx.ir.positions cimport Positions
 from fastfx.ir.uses cimport visit_inputs
 
@@ -21,7 +21,7 @@ cdef void* resized(void* block, size_t size) except NULL:
     return block
 
 
-cdef int note_input(flow, source) except -1:
+cdef int note_input(Host host, flow, source) except -1:
     return (<Flow>flow).add_input(source)
 
 

@@ -235,7 +235,7 @@ cdef class Graph(GraphBase):
         result._tracer_cls, result._tracer_extras = self._tracer_cls, self._tracer_extras
         result._codegen = copy.deepcopy(self._codegen, memo)
         try:
-            clone_nodes(NATIVE, result, self, {})
+            clone_nodes(NATIVE, result, self, None)
         except KeyError:
             self.lint()
             raise
@@ -265,7 +265,7 @@ cdef class Graph(GraphBase):
             raise ValueError(f"root_module must be a name, not {root_module!r}")
         if any(options.values()):
             return conventions.current().annotated_code(self, root_module, options)
-        return PythonCode(*generate(self, self._codegen, root_module, conventions.current()))
+        return PythonCode(*generate(self, self._codegen, root_module, conventions.current(), None))
 
     def set_codegen(self, codegen):
         self._codegen = codegen

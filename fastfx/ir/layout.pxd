@@ -15,12 +15,21 @@ cdef extern from "Python.h":
     int PyGC_Disable()
     int PyGC_Enable()
 
+cdef extern from *:
+    """
+    #if defined(__GNUC__)
+    #define fastfx_prefetch(address) __builtin_prefetch(address)
+    #else
+    #define fastfx_prefetch(address) ((void)0)
+    #endif
+    """
+    void prefetch "fastfx_prefetch"(void* address) noexcept
+
 
 cdef enum Op:
     PLACEHOLDER, GET_ATTR, CALL_FUNCTION, CALL_METHOD, CALL_MODULE, OUTPUT, ROOT, UNKNOWN_OP
 
 cdef enum:
-    FIELD_COUNT = 13  # the object fields of NodeBase
     MAX_DEPTH = 1000  # how deep arguments may nest
 
 
@@ -61,6 +70,7 @@ cdef class Host:
 
     cdef object allocate(self)
     cdef GraphState state_of(self, graph)
+    cdef object owner_of(self, graph)
     cdef NodeBase root_of(self, graph)
     cdef int check_constant(self, value) except -1
 
@@ -96,11 +106,11 @@ cdef inline bint is_node(Host host, value) noexcept:
 cdef inline bint is_whole(node) noexcept:
     """False for a node that is half built, or that has had a field deleted."""
     cdef PyObject** fields = fields_of(node)
-    cdef bint whole = fields[0] != <PyObject*>None
-    cdef int i
-    for i in range(FIELD_COUNT):
-        whole &= fields[i] != NULL
-    return whole
+    return (
+        fields[0] != <PyObject*>None and fields[0] and fields[1] and fields[2] and fields[3]
+        and fields[4] and fields[5] and fields[6] and fields[7] and fields[8] and fields[9]
+        and fields[10] and fields[11] and fields[12]
+    )
 
 
 cdef inline dict own_attributes(instance):
@@ -121,11 +131,21 @@ cdef inline NodeBase as_node(Host host, value):
     return <NodeBase>value
 
 
+cdef inline void prefetch_node(PyObject* node) noexcept:
+    """A sweep over a large graph mostly waits for memory. Any address is safe to ask for."""
+    prefetch(node)
+    prefetch(<char*>node + 64)
+    prefetch(<char*>node + 128)
+
+
 cdef inline NodeBase next_live(Host host, NodeBase node):
     """Step forwards past erased nodes, which keep their links. The root ends the ring."""
     node = as_node(host, node._next)
     while node._erased:
         node = as_node(host, node._next)
+    prefetch(<PyObject*>node._args)
+    prefetch(<PyObject*>node.name)
+    prefetch_node(<PyObject*>node._next)
     return node
 
 
@@ -133,6 +153,7 @@ cdef inline NodeBase previous_live(Host host, NodeBase node):
     node = as_node(host, node._prev)
     while node._erased:
         node = as_node(host, node._prev)
+    prefetch_node(<PyObject*>node._prev)
     return node
 
 

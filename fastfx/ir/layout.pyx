@@ -53,6 +53,10 @@ cdef class Host:
         """Return the state of `graph`, or None where a node has no graph."""
         raise NotImplementedError
 
+    cdef object owner_of(self, graph):
+        """Like `state_of(graph).owner`, but cheaper."""
+        raise NotImplementedError
+
     cdef NodeBase root_of(self, graph):
         raise NotImplementedError
 

@@ -21,11 +21,11 @@ cdef class Sweep:
     cdef NodeBase current
 
 
-cdef int check_input(context, source) except -1:
+cdef int check_input(Host host, context, source) except -1:
     cdef Sweep sweep = <Sweep>context
     if position_in(sweep.seen, source) >= 0:
         return 0
-    cdef NodeBase node = as_node(sweep.state.host, source)
+    cdef NodeBase node = as_node(host, source)
     if node.graph is not sweep.state.graph:
         fault = "which does not belong to this Graph"
     elif node._erased:

@@ -11,5 +11,5 @@ cdef class Stem:
 
 
 cdef Stem parse_name(str candidate)
-cdef Stem parse_target_name(str name)
+cdef str snake_case(str name)
 cdef str claim_name(Stem stem, set used, dict counts, dict reserved, owner)

@@ -2,7 +2,7 @@
 
 cimport cython
 from cpython.unicode cimport PyUnicode_1BYTE_DATA, PyUnicode_New
-from libc.string cimport memcpy
+from libc.string cimport memcmp, memcpy
 
 import re
 
@@ -16,6 +16,7 @@ cdef extern from "Python.h":
 cdef enum:
     MAX_DIGITS = 18  # a longer suffix would overflow, and counts as part of the base
 
+cdef list recent_prefixes = [""] * 256
 cdef object illegal_run = re.compile("[^0-9A-Za-z_]+")
 cdef object word_start = re.compile("(?<=[a-z])(?=[A-Z])")
 
@@ -52,11 +53,22 @@ cdef str legal_text(str text):
         return illegal_run.sub("_", text)
     chars = characters(text)
     for i in range(len(text)):
-        illegal += not is_legal(chars[i])
-        dots += chars[i] == c'.' and chars[i + 1] != c'.'
+        if not is_legal(chars[i]):
+            illegal += 1
+            dots += chars[i] == c'.' and chars[i + 1] != c'.'
     if illegal == 0:
         return text
     return text.replace(".", "_") if illegal == dots else illegal_run.sub("_", text)
+
+
+cdef str prefix_of(str text, Py_ssize_t size):
+    """Thousands of names share a few bases, so recent ones are reused, with their hashes."""
+    cdef unsigned char* chars = characters(text)
+    cdef Py_ssize_t slot = (chars[0] * 31 + chars[size // 2] * 7 + chars[size - 1] + size) & 255
+    cdef str prefix = <str>recent_prefixes[slot]
+    if len(prefix) != size or memcmp(characters(prefix), chars, size):
+        recent_prefixes[slot] = prefix = text[:size]
+    return prefix
 
 
 cdef Stem parse_name(str candidate):
@@ -79,23 +91,22 @@ cdef Stem parse_name(str candidate):
     if end - start > MAX_DIGITS:
         stem.ordinary = False
     elif 1 < start < end and chars[start - 1] == c'_':
-        stem.base = text[:start - 1]
+        stem.base = prefix_of(text, start - 1)
         stem.number = 0
         for i in range(start, end):
             stem.number = stem.number * 10 + (chars[i] - c'0')
     return stem
 
 
-cdef Stem parse_target_name(str name):
-    """Like `parse_name`, after turning CamelCase into snake_case."""
+cdef str snake_case(str name):
     cdef Py_ssize_t i
     if PyUnicode_IS_ASCII(name):
         for i in range(len(name)):
             if is_upper(characters(name)[i]):
                 break
         else:
-            return parse_name(name)
-    return parse_name(word_start.sub("_", name).lower())
+            return name
+    return word_start.sub("_", name).lower()
 
 
 cdef str numbered(str base, long long number):

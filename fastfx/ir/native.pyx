@@ -92,6 +92,9 @@ cdef class NativeHost(Host):
     cdef GraphState state_of(self, graph):
         return <GraphBase?>graph if graph is not None else None
 
+    cdef object owner_of(self, graph):
+        return (<GraphBase?>graph).owner if graph is not None else None
+
     cdef NodeBase root_of(self, graph):
         return (<GraphBase?>graph).root
 

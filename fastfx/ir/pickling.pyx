@@ -14,7 +14,7 @@ from fastfx.ir.layout cimport (
 )
 from fastfx.ir.native cimport native_host
 from fastfx.ir.node cimport Node
-from fastfx.ir.uses cimport is_unmade, link, make_maps, normalize, user_list
+from fastfx.ir.uses cimport Inputs, is_unmade, link, make_maps, normalize, user_list
 
 import pkgutil
 
@@ -125,7 +125,7 @@ def fill_graph(Graph graph not None, dict state not None):
 
 
 cdef int fill_node(Node node, tuple fields) except -1:
-    cdef list found = []
+    cdef Inputs found = Inputs.__new__(Inputs)
     cdef str name
     cdef tuple args
     name, op, target, args, kwargs, type_expr, meta, inputs, _, attributes = fields

@@ -3,6 +3,7 @@ from fastfx.ir.names cimport Stem
 
 cdef int add_stable_type(type cls) except -1
 cdef bint is_stable(target) except -1
+cdef str target_word(target)
 cdef Stem stem_for(target)
 
 cdef object bucket_for(index, op, target, bint create)

@@ -10,7 +10,7 @@ from cpython.dict cimport PyDict_SetItem
 from cpython.object cimport PyObject
 
 from fastfx.ir.layout cimport CALL_FUNCTION, NodeBase, opcode
-from fastfx.ir.names cimport Stem, parse_target_name
+from fastfx.ir.names cimport Stem, parse_name, snake_case
 
 from types import BuiltinFunctionType, ModuleType
 
@@ -27,6 +27,7 @@ cdef enum:
 @cython.final
 cdef class Known:
     cdef object target
+    cdef str word
     cdef Stem stem
     cdef tuple key
     cdef Py_hash_t key_hash
@@ -61,27 +62,34 @@ cdef inline Known recall(target):
         return None
     known = Known.__new__(Known)
     known.target = target
-    known.stem = parse_target_name(target.__name__)
+    known.word = snake_case(target.__name__)
+    known.stem = parse_name(known.word)
     known.key = ("call_function", target)
     known.key_hash = hash(known.key)
     cache[slot] = known
     return known
 
 
-cdef Stem stem_for(target):
-    """Return None for a callable without a name."""
+cdef str target_word(target):
+    """The target's name in snake case. Return None for a callable without a name."""
     cdef Known known
     cdef str name
     if isinstance(target, str):
         name = str(target)
-        if name.startswith("__") and name.endswith("__"):
-            name = name[2:-2]
-        return parse_target_name(name)
+        return snake_case(name[2:-2] if name.startswith("__") and name.endswith("__") else name)
     known = recall(target)
     if known is not None:
-        return known.stem
+        return known.word
     given = getattr(target, "__name__", None)
-    return parse_target_name(given) if type(given) is str else None
+    return snake_case(given) if type(given) is str else None
+
+
+cdef Stem stem_for(target):
+    cdef Known known = None if isinstance(target, str) else recall(target)
+    if known is not None:
+        return known.stem
+    cdef str word = target_word(target)
+    return None if word is None else parse_name(word)
 
 
 cdef object bucket_for(index, op, target, bint create):

@@ -1,8 +1,24 @@
+cimport cython
+from cpython.object cimport PyObject
+
 from fastfx.ir.arguments cimport Visit
 from fastfx.ir.layout cimport Host, NodeBase, Unmade
 
-cdef object normalize(Host host, argument, list inputs, bint vet)
-cdef int link(Host host, NodeBase node, args, kwargs, list inputs) except -1
+cdef enum:
+    FEW = 8
+
+
+@cython.final
+cdef class Inputs:
+    cdef Py_ssize_t count
+    cdef PyObject* first[FEW]  # owned
+    cdef list rest
+
+    cdef int add(self, node) except -1
+
+
+cdef object normalize(Host host, argument, Inputs inputs, bint vet)
+cdef int link(Host host, NodeBase node, args, kwargs, Inputs inputs) except -1
 cdef int set_arguments(Host host, NodeBase node, args, kwargs) except -1
 cdef int insert_argument(Host host, NodeBase node, Py_ssize_t index, argument) except -1
 cdef int visit_inputs(Host host, NodeBase node, Visit visit, context) except -1

@@ -10,18 +10,41 @@ compact until Python code asks for them, and are ordinary dicts from then on:
 whether any of its nodes is still compact.
 """
 
+cimport cython
 from cpython.dict cimport PyDict_Clear, PyDict_Contains, PyDict_DelItem, PyDict_SetItem
+from cpython.object cimport PyObject
+from cpython.ref cimport Py_INCREF, Py_XDECREF
 
 from fastfx.ir.arguments cimport Visit, is_scalar, rebuild, visit_nodes
 from fastfx.ir.layout cimport Host, NodeBase, as_node, is_node
 
-cdef enum:
-    FEW = 8
+
+@cython.final
+@cython.no_gc
+@cython.freelist(8)
+cdef class Inputs:
+    """The nodes met in some arguments, kept for one edit. A few take no allocation."""
+
+    def __dealloc__(self):
+        cdef Py_ssize_t i
+        for i in range(min(self.count, FEW)):
+            Py_XDECREF(self.first[i])
+
+    cdef int add(self, node) except -1:
+        if self.count < FEW:
+            Py_INCREF(node)
+            self.first[self.count] = <PyObject*>node
+        elif self.rest is None:
+            self.rest = [node]
+        else:
+            self.rest.append(node)
+        self.count += 1
+        return 0
 
 
 cdef object note_input(Host host, inputs, leaf):
     if is_node(host, leaf):
-        (<list>inputs).append(as_node(host, leaf))
+        (<Inputs>inputs).add(as_node(host, leaf))
     return leaf
 
 
@@ -29,23 +52,25 @@ cdef object note_or_vet(Host host, inputs, leaf):
     if is_scalar(leaf):
         return leaf
     if is_node(host, leaf):
-        (<list>inputs).append(as_node(host, leaf))
+        (<Inputs>inputs).add(as_node(host, leaf))
     else:
         host.check_constant(leaf)
     return leaf
 
 
-cdef object normalize(Host host, argument, list inputs, bint vet):
-    """In one pass, make `argument` immutable and append its nodes to `inputs`."""
+cdef object normalize(Host host, argument, Inputs inputs, bint vet):
+    """In one pass, make `argument` immutable and add its nodes to `inputs`."""
     return rebuild(host, argument, note_or_vet if vet else note_input, inputs)
 
 
-cdef int link(Host host, NodeBase node, args, kwargs, list inputs) except -1:
+cdef int link(Host host, NodeBase node, args, kwargs, Inputs inputs) except -1:
     """Store normalized arguments, and add the node to the users of `inputs`."""
+    cdef Py_ssize_t i
     node._args = args
     node._kwargs = kwargs
     input_map = None if is_unmade(node._input_nodes) else as_dict(node._input_nodes)
-    for source in inputs:
+    for i in range(inputs.count):
+        source = <object>inputs.first[i] if i < FEW else inputs.rest[i - FEW]
         add_user(host, as_node(host, source), node)
         if input_map is not None:
             PyDict_SetItem(input_map, source, None)
@@ -54,11 +79,11 @@ cdef int link(Host host, NodeBase node, args, kwargs, list inputs) except -1:
 
 cdef int set_arguments(Host host, NodeBase node, args, kwargs) except -1:
     """Replace a node's arguments. As in torch.fx, it becomes the last user of each input."""
-    cdef list inputs = []
+    cdef Inputs inputs = Inputs.__new__(Inputs)
     args = normalize(host, args, inputs, not host.exact)
     if kwargs is not host.no_kwargs:
         kwargs = normalize(host, kwargs, inputs, not host.exact)
-    visit_inputs(host, as_node(host, node), release, (host, node))
+    visit_inputs(host, as_node(host, node), release, node)
     if not is_unmade(node._input_nodes):
         PyDict_Clear(node._input_nodes)
     return link(host, node, args, kwargs, inputs)
@@ -66,16 +91,15 @@ cdef int set_arguments(Host host, NodeBase node, args, kwargs) except -1:
 
 cdef int insert_argument(Host host, NodeBase node, Py_ssize_t index, argument) except -1:
     """Unlike `set_arguments`, this leaves the order of existing inputs and users alone."""
-    cdef list inputs = []
+    cdef Inputs inputs = Inputs.__new__(Inputs)
     argument = normalize(host, argument, inputs, True)
     make_maps(host, as_node(host, node))
     args = node._args
     return link(host, node, args[:index] + (argument,) + args[index:], node._kwargs, inputs)
 
 
-cdef int release(context, source) except -1:
-    cdef Host host = <Host>(<tuple>context)[0]
-    return remove_user(host, as_node(host, source), (<tuple>context)[1])
+cdef int release(Host host, user, source) except -1:
+    return remove_user(host, as_node(host, source), user)
 
 
 cdef int visit_inputs(Host host, NodeBase node, Visit visit, context) except -1:
@@ -87,7 +111,7 @@ cdef int visit_inputs(Host host, NodeBase node, Visit visit, context) except -1:
             visit_nodes(host, kwargs, visit, context)
     else:
         for source in <dict>as_dict(node._input_nodes):
-            visit(context, source)
+            visit(host, context, source)
     return 0
 
 
@@ -142,7 +166,7 @@ cdef int remove_user(Host host, NodeBase node, user) except -1:
     return 0
 
 
-cdef int add_key(keys, key) except -1:
+cdef int add_key(Host host, keys, key) except -1:
     (<dict>keys)[key] = None
     return 0
 

@@ -146,17 +146,15 @@ cdef class TorchHost(Host):
         return (<PyTypeObject*>self.node_type).tp_new(self.node_type, <PyObject*>(), NULL)
 
     cdef GraphState state_of(self, graph):
-        if not (GRAPH.holds_for_class_of(graph) and nodes_are_plain()):
-            raise Unusual
+        owner = self.owner_of(graph)
         cdef dict fields = fields_in(graph)
         cdef dict names = helper_fields(fields.get("_graph_namespace"), NAMESPACE, 3)
         used, counts = names.get("_used_names"), names.get("_base_count")
         names_by_node = names.get("_obj_to_name")
         index = helper_fields(fields.get("_find_nodes_lookup_table"), INDEX, 1).get("table")
-        owner = fields.get("_owning_module", fields)
         if not (
             type(used) is set and type(counts) is dict and type(names_by_node) is dict
-            and isinstance(index, dict) and owner is not fields
+            and isinstance(index, dict)
         ):
             raise Unusual
         cdef TorchState state = TorchState.__new__(TorchState)
@@ -164,6 +162,14 @@ cdef class TorchHost(Host):
         state.used_names, state.name_counts = <set>used, <dict>counts
         state.names_by_node, state.index = <dict>names_by_node, index
         return state
+
+    cdef object owner_of(self, graph):
+        if not (GRAPH.holds_for_class_of(graph) and nodes_are_plain()):
+            raise Unusual
+        owner = fields_in(graph).get("_owning_module", Unusual)
+        if owner is Unusual:
+            raise Unusual
+        return owner
 
     cdef NodeBase root_of(self, graph):
         return as_node(self, graph._root)

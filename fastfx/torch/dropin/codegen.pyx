@@ -23,7 +23,7 @@ cdef Guard CODEGEN = Guard(
 cdef object CONVENTIONS = ExactConventions()
 
 
-cdef object plain_code(graph, root_module):
+cdef object plain_code(graph, root_module, commentary):
     """Return None if PyTorch should generate this graph's code."""
     if not (
         type(root_module) is str
@@ -34,7 +34,8 @@ cdef object plain_code(graph, root_module):
     ):
         return None
     try:
-        return fx.graph.PythonCode(*generate(graph, graph._codegen, root_module, CONVENTIONS))
+        fields = generate(graph, graph._codegen, root_module, CONVENTIONS, commentary)
+        return fx.graph.PythonCode(*fields)
     except Exception:
         return None  # something rare, or an error that is PyTorch's to raise
 
@@ -43,9 +44,13 @@ def graph_python_code(
     self, root_module, *, verbose=False, include_stride=False, include_device=False, colored=False,
     expanded_def=False, record_func=False, additional_meta=None,
 ):
-    # The other options only change what `verbose` adds.
-    if not (verbose or colored or expanded_def or record_func):
-        code = plain_code(self, root_module)
+    if not (colored or record_func or additional_meta or expanded_def and not verbose):
+        commentary = None
+        if verbose:
+            from fastfx.torch.dropin.commentary import Commentary  # it imports torch.fx.passes
+
+            commentary = Commentary(include_stride, include_device, expanded_def)
+        code = plain_code(self, root_module, commentary)
         if code is not None:
             return code
     return PYTHON_CODE.hand_over()(
@@ -68,5 +73,5 @@ def is_known():
 
 def python_code(graph, root_module):
     """`graph.python_code(root_module)`, at compiled speed even while the switch is off."""
-    code = plain_code(graph, root_module) if is_known() and PUBLIC.holds(graph) else None
+    code = plain_code(graph, root_module, None) if is_known() and PUBLIC.holds(graph) else None
     return graph.python_code(root_module) if code is None else code

@@ -8,6 +8,7 @@ from fastfx.ir.layout cimport (
     CALL_FUNCTION, ROOT, GraphState, Host, NodeBase, is_whole, opcode,
 )
 from fastfx.ir.lint cimport lint as check_graph
+from fastfx.ir.targets cimport target_word
 from fastfx.ir.uses cimport user_count
 from fastfx.torch.dropin.originals cimport Guard, Original, original
 from fastfx.torch.host cimport torch_host
@@ -25,6 +26,7 @@ from fastfx.ir.layout import Unusual
 cdef Host TORCH = torch_host()
 cdef object NO_DEFAULT = inspect.Signature.empty
 cdef object NOT_GIVEN = object()
+cdef object InsertPoint = fx.graph._InsertPoint
 
 
 cdef Original method(str name):
@@ -43,6 +45,7 @@ cdef Original BEFORE = method("inserting_before"), AFTER = method("inserting_aft
 cdef Original FIND_NODES = method("find_nodes"), LINT = method("lint")
 cdef Original NODE_COPY = method("node_copy"), GRAPH_COPY = method("graph_copy")
 cdef Original DEEPCOPY = method("__deepcopy__"), DCE = method("eliminate_dead_code")
+cdef Original TARGET_TO_STR = method("_target_to_str")
 
 cdef Guard NAMING = methods("_target_to_str")
 cdef Guard CREATING = methods("create_node _target_to_str")
@@ -137,11 +140,24 @@ def output(self, result, type_expr=None):
     return node
 
 
+def target_to_str(self, target):
+    text = target_word(target) if type(target) is str or callable(target) else None
+    return TARGET_TO_STR.hand_over()(self, target) if text is None else text
+
+
 cdef object insert_point(graph, place):
-    point = object.__new__(fx.graph._InsertPoint)
+    point = object.__new__(InsertPoint)
     point.graph, point.orig_insert = graph, graph._insert
     graph._insert = place
     return point
+
+
+def enter_insert_point(self):
+    pass
+
+
+def exit_insert_point(self, type, value, tb):
+    self.graph._insert = self.orig_insert
 
 
 def inserting_before(self, n=None):
@@ -252,6 +268,6 @@ def deepcopy(self, memo=None):
     result = fx.graph.Graph(tracer_cls=self._tracer_cls)
     if not can_copy(result) or plain_state(self) is None or memo and type(memo) is not dict:
         return DEEPCOPY.hand_over()(self, memo)
-    clone_nodes(TORCH, result, self, memo or {})
+    clone_nodes(TORCH, result, self, memo)
     result._codegen = copy.deepcopy(self._codegen)
     return result

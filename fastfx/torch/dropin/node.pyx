@@ -42,9 +42,12 @@ cdef inline bint is_plain(node) noexcept:
 
 cdef bint has_plain_graph(node) except -1:
     try:
-        return is_plain(node) and TORCH.state_of((<NodeBase>node).graph) is not None
+        if not is_plain(node):
+            return False
+        TORCH.owner_of((<NodeBase>node).graph)
     except Unusual:
         return False
+    return True
 
 
 def init(self, graph, name, op, target, args, kwargs, return_type=None):

@@ -43,13 +43,16 @@ _GRAPH_METHODS = [
 
 
 def _apply_graph(patch: Patch) -> None:
-    from torch.fx import Graph
+    from torch.fx.graph import Graph, _InsertPoint
 
     from fastfx.torch.dropin import graph
 
     for name in _GRAPH_METHODS:
         patch.method(Graph, name, getattr(graph, name))
     patch.method(Graph, "__deepcopy__", graph.deepcopy)
+    patch.method(Graph, "_target_to_str", graph.target_to_str)
+    patch.method(_InsertPoint, "__enter__", graph.enter_insert_point)
+    patch.method(_InsertPoint, "__exit__", graph.exit_insert_point)
 
 
 def _apply_codegen(patch: Patch) -> None:
@@ -102,7 +105,7 @@ CODEGEN = Part(
         "torch.fx.graph": [
             *("Graph.python_code", "Graph._python_code", "Graph.nodes", "PythonCode"),
             *("CodeGen._gen_python_code", "CodeGen._call_method_with_signature_check"),
-            *("_Namespace.create_name", "_format_target", "_origin_type_map"),
+            *("_Namespace.create_name", "_format_target", "_origin_type_map", "_identity"),
             *("magic_methods", "reflectable_magic_methods", "inplace_methods"),
         ],
         "torch.fx.node": ["Node.__repr__", "_type_repr"],
