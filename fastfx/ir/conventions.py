@@ -30,7 +30,7 @@ class Conventions:
     reserved_names: ClassVar[dict[str, Any]] = RESERVED_NAMES
 
     def standard_globals(self) -> dict[str, Any]:
-        """The names that all generated code may use."""
+        """The names that all generated code may use. Each is reserved for its value."""
         return _ALWAYS_GLOBAL
 
     def qualified_name(self, thing: Any) -> str:

@@ -99,39 +99,41 @@ cdef object copy_mapped(Host host, graph, GraphState state, NodeBase node, copie
     return add_copy(host, graph, state, as_node(host, node), args, kwargs)
 
 
-cdef object copy_graph(Host host, graph, source, copies, bint direct):
-    """Copy the nodes that `copies` lacks, up to the output.
-
-    Return the mapped result and the source's output node, or None if it has none.
-    """
-    cdef NodeBase root = host.root_of(source), node = next_live(host, root)
+cdef NodeBase copy_run(Host host, graph, NodeBase node, NodeBase root, copies, bint direct):
+    """Copy the nodes after `node` that `copies` lacks. Stop at an output or the root: return it."""
     cdef GraphState state = state_or_none(host, graph) if direct else None
     cdef bint collecting = pause_collector()
     try:
-        while node is not root:
-            if type(copies) is Copies or node not in copies:
-                if opcode(as_node(host, node).op) == OUTPUT:
-                    return rebuild(host, node._args[0], look_up, copies), node
-                if direct and type(node) is host.node_type:
-                    copies[node] = copy_mapped(host, graph, state, node, copies)
-                else:
-                    copies[node] = graph.node_copy(node, copies.__getitem__)
+        while (node := next_live(host, as_node(host, node))) is not root:
+            if type(copies) is not Copies and node in copies:
+                continue
+            if opcode(as_node(host, node).op) == OUTPUT:
+                break
+            if direct and type(node) is host.node_type:
+                copies[node] = copy_mapped(host, graph, state, node, copies)
+            else:
+                copies[node] = graph.node_copy(node, copies.__getitem__)
             PyErr_CheckSignals()
-            node = next_live(host, as_node(host, node))
     finally:
         resume_collector(collecting)
-    return None
+    return as_node(host, node)
+
+
+cdef object copy_graph(Host host, graph, source, copies, bint direct):
+    """Copy up to the output. Return its mapped result and itself, or None if there is none."""
+    cdef NodeBase root = host.root_of(source)
+    cdef NodeBase end = copy_run(host, graph, root, root, copies, direct)
+    return None if end is root else (rebuild(host, end._args[0], look_up, copies), end)
 
 
 cdef int clone_nodes(Host host, graph, source, copies) except -1:
-    """Copy the nodes of `source` and its output into a new graph, as `copy.deepcopy` does.
-
-    A dict of `copies` that is not empty is consulted and filled.
-    """
-    cdef NodeBase output
-    ending = copy_graph(host, graph, source, copies or Copies(len(source.nodes)), True)
-    if ending is not None:
-        result, original = ending
-        output = as_node(host, graph.output(result, type_expr=original.type))
-        copy_meta(as_node(host, original), output)
+    """Fill a new graph as `copy.deepcopy` does. `copies`, unless empty, is consulted and filled."""
+    cdef NodeBase output, root = host.root_of(source), end = root
+    copies = copies or Copies(len(source.nodes))
+    while (end := copy_run(host, graph, end, root, copies, True)) is not root:
+        result = rebuild(host, end._args[0], look_up, copies)
+        output = as_node(host, graph.output(result, type_expr=as_node(host, end).type))
+        copy_meta(as_node(host, end), output)
+        if host.exact:
+            break  # torch.fx drops whatever follows the output
     return 0

@@ -24,8 +24,6 @@ class Unusual(Exception):
     """
 
 
-# The trashcan keeps the freeing of a long chain of nodes from recursing.
-@cython.trashcan(True)
 cdef class NodeBase:
     """The fields of a node."""
 

@@ -1,5 +1,6 @@
 """`Node`, `map_arg` and `map_aggregate`."""
 
+cimport cython
 from cpython.object cimport (
     Py_EQ, Py_GE, Py_LE, Py_LT, Py_NE, PyObject, PyObject_GenericSetAttr, PyTypeObject,
 )
@@ -43,6 +44,8 @@ cdef inline Node whole(node):
     return <Node>as_node(NATIVE, node)
 
 
+# The trashcan keeps the freeing of a long chain of nodes from recursing.
+@cython.trashcan(True)
 cdef class Node(OrderedNode):
     """One operation in a `Graph`, with the interface of `torch.fx.Node`.
 

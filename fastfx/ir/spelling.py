@@ -58,12 +58,10 @@ class Spelling:
         self, conventions: Conventions, claim: Callable[[str, Any], str], exact: bool
     ) -> None:
         self.conventions = conventions
-        self.globals: dict[str, Any] = {}
+        self.globals = dict(conventions.standard_globals())
         self._claim = claim
         self._exact = exact
-        self._names: dict[Any, str] = {}
-        for name, value in conventions.standard_globals().items():
-            self.reference(name, value)
+        self._names = {value: name for name, value in self.globals.items()}
 
     def deviate(self) -> None:
         if self._exact:

@@ -2,7 +2,7 @@ from fastfx.ir.layout cimport NodeBase
 from fastfx.ir.names cimport Stem
 
 cdef int add_stable_type(type cls) except -1
-cdef bint is_stable(target) except -1
+cpdef bint is_stable(target) except -1
 cdef str target_word(target)
 cdef Stem stem_for(target)
 

@@ -43,7 +43,7 @@ cdef int add_stable_type(type cls) except -1:
     return 0
 
 
-cdef bint is_stable(target) except -1:
+cpdef bint is_stable(target) except -1:
     cdef PyObject* bound_to
     if type(target) is builtin_function:
         bound_to = PyCFunction_GET_SELF(target)

@@ -1,7 +1,9 @@
 """PyTorch's names for functions and constants, for graphs in a program that has imported it."""
 
 import contextlib
-from typing import Any
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
 from torch import fx
@@ -9,9 +11,42 @@ from torch.fx import operator_schemas
 
 import fastfx.torch.host  # noqa: F401 - lets typed code read torch's graphs
 from fastfx.ir.conventions import Conventions
+from fastfx.ir.targets import is_stable
+
+T = TypeVar("T")
 
 _LITERAL_TYPES = (torch.dtype, torch.device, torch.layout, torch.memory_format)
 _OPERATOR_TYPES = (torch._ops.OpOverload, torch._ops.HigherOrderOperator)
+
+
+def _remembered(ask: Callable[[Any], T]) -> Callable[[Any], T]:
+    """Cache the answers for stable targets only, so as to keep no closure or its tensors alive."""
+    answers: dict[int, tuple[Any, T]] = {}
+
+    def recall(thing: Any) -> T:
+        if id(thing) in answers:
+            return answers[id(thing)][1]
+        answer = ask(thing)
+        if is_stable(thing):
+            answers[id(thing)] = thing, answer
+        return answer
+
+    return recall
+
+
+@_remembered
+def _qualified_name(thing: Any) -> str:
+    return fx.node._get_qualified_name(thing)
+
+
+@_remembered
+def _is_written_in_full(thing: Any) -> bool:
+    return fx.graph._is_from_torch(thing) and thing is not torch.device
+
+
+@functools.lru_cache(1)
+def _standard_globals(*entries: tuple[str, Any]) -> dict[str, Any]:
+    return {name: entry.obj for name, entry in entries if not _is_written_in_full(entry.obj)}
 
 
 class ExactConventions(Conventions):
@@ -21,13 +56,13 @@ class ExactConventions(Conventions):
     reserved_names = getattr(fx.graph, "_illegal_names", Conventions.reserved_names)
 
     def standard_globals(self) -> dict[str, Any]:
-        return {name: entry.obj for name, entry in fx.graph._custom_builtins.items()}
+        return _standard_globals(*fx.graph._custom_builtins.items())
 
     def qualified_name(self, thing: Any) -> str:
-        return fx.node._get_qualified_name(thing)
+        return _qualified_name(thing)
 
     def is_written_in_full(self, thing: Any) -> bool:
-        return fx.graph._is_from_torch(thing) and thing is not torch.device
+        return _is_written_in_full(thing)
 
     def is_operator(self, thing: Any) -> bool:
         return isinstance(thing, _OPERATOR_TYPES)
