@@ -104,7 +104,10 @@ cdef NodeBase copy_run(Host host, graph, NodeBase node, NodeBase root, copies, b
     cdef GraphState state = state_or_none(host, graph) if direct else None
     cdef bint collecting = pause_collector()
     try:
-        while (node := next_live(host, as_node(host, node))) is not root:
+        while True:
+            node = next_live(host, as_node(host, node))
+            if node is root:
+                break
             if type(copies) is not Copies and node in copies:
                 continue
             if opcode(as_node(host, node).op) == OUTPUT:
@@ -128,12 +131,14 @@ cdef object copy_graph(Host host, graph, source, copies, bint direct):
 
 cdef int clone_nodes(Host host, graph, source, copies) except -1:
     """Fill a new graph as `copy.deepcopy` does. `copies`, unless empty, is consulted and filled."""
-    cdef NodeBase output, root = host.root_of(source), end = root
     copies = copies or Copies(len(source.nodes))
-    while (end := copy_run(host, graph, end, root, copies, True)) is not root:
+    cdef NodeBase output, root = host.root_of(source)
+    cdef NodeBase end = copy_run(host, graph, root, root, copies, True)
+    while end is not root:
         result = rebuild(host, end._args[0], look_up, copies)
         output = as_node(host, graph.output(result, type_expr=as_node(host, end).type))
         copy_meta(as_node(host, end), output)
         if host.exact:
             break  # torch.fx drops whatever follows the output
+        end = copy_run(host, graph, end, root, copies, True)
     return 0

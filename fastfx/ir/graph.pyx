@@ -14,7 +14,7 @@ from fastfx.ir.layout cimport (
 from fastfx.ir.lint cimport lint
 from fastfx.ir.native cimport GraphBase, OrderedNode, native_host
 from fastfx.ir.node cimport Node
-from fastfx.ir.targets cimport index_add, is_stable
+from fastfx.ir.targets cimport check_indexable, index_add
 
 import contextlib
 import copy
@@ -25,7 +25,8 @@ from fastfx.ir import conventions, printing
 from fastfx.ir.source import CodeGen, PythonCode
 
 cdef Host NATIVE = native_host()
-cdef object NO_DEFAULT = inspect.Signature.empty
+cdef object NOT_GIVEN = object()
+cdef object EMPTY = inspect.Signature.empty  # torch.fx's way to say the same
 
 
 @cython.final
@@ -139,9 +140,9 @@ cdef class Graph(GraphBase):
         """Add a node at the insertion point. It gets a free name like `name`, or its target's."""
         return create_checked(self, op, target, args, kwargs, name, type_expr)
 
-    def placeholder(self, name, type_expr=None, default_value=NO_DEFAULT):
+    def placeholder(self, name, type_expr=None, default_value=NOT_GIVEN):
         """Add an input."""
-        args = () if default_value is NO_DEFAULT else (default_value,)
+        args = () if default_value is NOT_GIVEN or default_value is EMPTY else (default_value,)
         return create(self, "placeholder", name, args, None, None, type_expr)
 
     def get_attr(self, qualified_name, type_expr=None):
@@ -324,8 +325,7 @@ cdef object create_checked(Graph graph, op, target, args, kwargs, name, type_exp
     check_target(op, target)
     if opcode(op) == ROOT:
         raise AssertionError("a graph has one root, which it makes itself")
-    if not isinstance(target, str) and not is_stable(target):
-        hash(target)  # find_nodes will need it
+    check_indexable(target)
     if not isinstance(args, tuple):
         if args:
             raise AssertionError(f"args must be a tuple, not {type(args).__name__}")

@@ -4,6 +4,7 @@
 # as one. Never give it a cdef method (that adds a vtable pointer), and get one from an `object`
 # only through `as_node`.
 
+cimport cython
 from cpython.object cimport PyObject, PyTypeObject
 
 
@@ -33,6 +34,8 @@ cdef enum:
     MAX_DEPTH = 1000  # how deep arguments may nest
 
 
+# The trashcan keeps the freeing of a long chain of nodes from recursing.
+@cython.trashcan(True)
 cdef class NodeBase:
     cdef char _erased
     cdef object _prev

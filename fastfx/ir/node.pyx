@@ -1,6 +1,5 @@
 """`Node`, `map_arg` and `map_aggregate`."""
 
-cimport cython
 from cpython.object cimport (
     Py_EQ, Py_GE, Py_LE, Py_LT, Py_NE, PyObject, PyObject_GenericSetAttr, PyTypeObject,
 )
@@ -15,7 +14,7 @@ from fastfx.ir.layout cimport (
 )
 from fastfx.ir.names cimport claim_name, parse_name
 from fastfx.ir.native cimport GraphBase, OrderedNode, native_host
-from fastfx.ir.targets cimport index_add
+from fastfx.ir.targets cimport check_indexable, index_add
 from fastfx.ir.uses cimport input_list, insert_argument, make_maps, set_arguments, user_map
 
 from fastfx.errors import GraphError
@@ -44,8 +43,6 @@ cdef inline Node whole(node):
     return <Node>as_node(NATIVE, node)
 
 
-# The trashcan keeps the freeing of a long chain of nodes from recursing.
-@cython.trashcan(True)
 cdef class Node(OrderedNode):
     """One operation in a `Graph`, with the interface of `torch.fx.Node`.
 
@@ -59,6 +56,7 @@ cdef class Node(OrderedNode):
         if graph is not None and not isinstance(graph, GraphBase):
             raise TypeError(f"a node's graph must be a fastfx.Graph, not {type(graph).__name__}")
         check_target(op, target)
+        check_indexable(target)
         init_node(NATIVE, self, graph, checked_name(name), op, target, return_type)
         set_arguments(NATIVE, self, checked_args(args), checked_kwargs(kwargs))
 
@@ -71,6 +69,7 @@ cdef class Node(OrderedNode):
         elif field == "target":
             if not isinstance(value, str):
                 check_target("call_function", value)
+                check_indexable(value)
             retarget(NATIVE, self, self.op, value)
         elif field == "kwargs":
             set_arguments(NATIVE, self, self._args, checked_kwargs(value))

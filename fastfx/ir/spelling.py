@@ -122,12 +122,12 @@ class Spelling:
         origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
         if origin is None and (isinstance(annotation, type) or annotation is Any):
             return self.reference(type_name(annotation), annotation)
-        if origin is not typing.Union and origin not in _OLD_GENERICS:
+        if not arguments or (origin is not typing.Union and origin not in _OLD_GENERICS):
             return self.bind(annotation)
         if not isinstance(annotation, types.GenericAlias):
             origin = _OLD_GENERICS.get(origin, origin)
         name = self.reference(type_name(origin), origin)
-        return f"{name}[{','.join(map(self.annotation, arguments))}]" if arguments else name
+        return f"{name}[{','.join(map(self.annotation, arguments))}]"
 
     def attribute(self, base: str, path: str) -> str:
         for step in path.split("."):

@@ -6,6 +6,7 @@ cpdef bint is_stable(target) except -1
 cdef str target_word(target)
 cdef Stem stem_for(target)
 
+cdef int check_indexable(target) except -1
 cdef object bucket_for(index, op, target, bint create)
 cdef int index_add(index, NodeBase node) except -1
 cdef bint index_remove(index, NodeBase node) except -1

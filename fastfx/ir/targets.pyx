@@ -92,6 +92,13 @@ cdef Stem stem_for(target):
     return None if word is None else parse_name(word)
 
 
+cdef int check_indexable(target) except -1:
+    """Refuse an unhashable target at once, though the index may only be built later."""
+    if not isinstance(target, str) and recall(target) is None:
+        hash(target)
+    return 0
+
+
 cdef object bucket_for(index, op, target, bint create):
     """Return the dict of nodes with this op and function; None if there is none."""
     cdef bint is_call = opcode(op) == CALL_FUNCTION

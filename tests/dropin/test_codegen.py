@@ -56,7 +56,7 @@ def test_constants(off_and_on, constant, form):
 TYPES = [
     *(int, torch.Tensor, torch.SymInt, Mode, type(None), typing.Any, "Later", int | None),
     *(typing.List[int], typing.Optional[torch.Tensor], typing.Tuple[()], typing.Dict),  # noqa: UP006, UP045
-    *(dict[str, list[int]], tuple[int, ...], typing.Callable[[int], int], fx.tensor_type.Dyn),
+    *(dict[str, list[int]], tuple[int, ...], typing.Sequence[int], fx.tensor_type.Dyn),
 ]
 
 

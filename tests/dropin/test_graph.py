@@ -252,25 +252,32 @@ def test_errors_and_warnings_are_pytorchs(off_and_on, statement):
     assert stock == fast
 
 
+USES = [
+    "graph.lint()",
+    "graph.python_code('self')",
+    "copy.deepcopy(graph)",
+    "graph.eliminate_dead_code()",
+    "graph.call_function(abs, (add,))",
+    "add.args = (x,)",
+    "x.replace_all_uses_with(unused)",
+    "graph.inserting_before(add); graph.node_copy(add)",
+    "add.users, add._input_nodes, add.all_input_nodes",
+]
+
+
 @pytest.mark.parametrize("field", FIELDS)
 @pytest.mark.parametrize("damage", ["del add.{}", "add.{} = 3", "add.{} = (3, None)"])
-def test_a_damaged_node_does_not_crash(installed, field, damage):
-    uses = [
-        "graph.lint()" if field not in ("_next", "_prev") else "graph.erase_node(unused)",
-        "graph.call_function(abs, (add,))",
-        "add.args = (x,)",
-        "x.replace_all_uses_with(unused)",
-        "graph.inserting_before(add); graph.node_copy(add)",
-        "add.users, add._input_nodes, add.all_input_nodes",
-    ]
-    failures = 0
-    for use in [*uses, "1 / 0"]:
-        scope = dict(zip(["graph", "x", "add", "unused"], small(), strict=True))
+def test_a_damaged_node_gives_ordinary_exceptions(installed, field, damage):
+    raised = set()
+    for use in USES:
+        graph, x, add, unused = small()
         try:
-            exec(f"{damage.format(field)}; {use}", scope)
-        except Exception:
-            failures += 1
-    assert failures
+            exec(f"{damage.format(field)}; {use}", globals() | locals())
+        except Exception as error:
+            raised.add(type(error))
+    ordinary = (TypeError, AttributeError, AssertionError, RuntimeError, KeyError, ValueError)
+    assert all(issubclass(kind, ordinary) for kind in raised)
+    assert raised or field in ("type", "meta", "_repr_fn")
 
 
 def test_pickles_cross_the_switch():

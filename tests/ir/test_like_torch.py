@@ -45,7 +45,7 @@ def torch_flavoured(graph):
     y = graph.placeholder("y", typing.Optional[typing.List[int]], None)  # noqa: UP006, UP045
     options = {"dtype": torch.half, "device": torch.device("cpu"), "layout": torch.strided}
     cast = graph.call_function(torch.ops.aten._to_copy.default, (x,), options)
-    cast.meta["val"] = torch.ones(2, 3)
+    cast.meta["val"] = torch.ones(1, 1)
     graph.call_function(torch.ops.aten.add_.Tensor, (cast, 1))
     graph.call_function(torch.ops.aten.mul.Tensor, (cast, 1))
     graph.call_function(torch.rand, (3,))

@@ -66,7 +66,7 @@ def case():
 MISUSES = [
     *(f"add.{field} = 3" for field in "name op target args kwargs users graph next _prev".split()),
     *(f"del add.{field}" for field in "name op target args meta users graph _next _args".split()),
-    "add.target = Hostile(); graph.find_nodes(op='output')",
+    "add.target = Hostile()",
     "add.args = (cyclic(),)",
     "add.kwargs = {'k': deep()}",
     "add.args = (x, blank)",

@@ -57,6 +57,18 @@ def init(self, graph, name, op, target, args, kwargs, return_type=None):
     set_arguments(TORCH, init_node(TORCH, self, graph, name, op, target, return_type), args, kwargs)
 
 
+def delete_attribute(self, name, /):
+    if is_link(name):
+        raise AttributeError(f"cannot delete {name}, which links the node into its graph")
+    fill(self)
+    object.__delattr__(self, name)
+
+
+cdef inline bint is_link(field) except -1:
+    """torch's C++ follows these two without looking, so they must always hold nodes."""
+    return field == "_prev" or field == "_next"
+
+
 def set_attribute(self, name, value):
     if not (is_plain(self) and type(name) is str and set_field(<NodeBase>self, <str>name, value)):
         fill(self)
@@ -81,6 +93,8 @@ cdef bint set_field(NodeBase node, str field, value) except -1:
         return set_operation(node, value, node.target)
     elif field == "graph":
         return False
+    elif is_link(field) and not is_node(TORCH, value):
+        raise TypeError(f"{field} must be a Node, not {type(value).__name__}")
     else:
         if field == "_args" or field == "_kwargs":
             make_maps(TORCH, node)  # the inputs can no longer be read off the arguments
@@ -109,6 +123,7 @@ def swap_input_with(self, old_input, new_input, /):
 
 
 def prepend(self, x):
+    as_node(TORCH, self)
     if not (is_plain(self) and is_node(TORCH, x)):
         return PREPEND.hand_over()(self, x)
     prepend_checked(self, x)

@@ -29,6 +29,7 @@ def _apply_node(patch: Patch) -> None:
     patch.property(Node, "all_input_nodes", getter=node.all_input_nodes)
     patch.method(Node, "__init__", node.init)
     patch.method(Node, "__setattr__", node.set_attribute)
+    patch.method(Node, "__delattr__", node.delete_attribute)
     for name in ("prepend", "append", "replace_all_uses_with", "replace_input_with"):
         patch.method(Node, name, getattr(node, name))
     patch.on_undo(node.fill_nodes)

@@ -1,0 +1,1 @@
+"""Typed code only: see the .pxd."""

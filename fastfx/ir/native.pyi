@@ -1,0 +1,9 @@
+from typing_extensions import disjoint_base
+
+from fastfx.ir.layout import GraphState, NodeBase
+
+@disjoint_base
+class OrderedNode(NodeBase): ...
+
+@disjoint_base
+class GraphBase(GraphState): ...

@@ -1,0 +1,69 @@
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from fastfx.ir.graph import Graph
+from fastfx.ir.native import OrderedNode
+
+class Node(OrderedNode):
+    name: str
+    op: str
+    target: Any
+    type: Any
+    args: tuple[Any, ...]
+    kwargs: Mapping[str, Any]
+    meta: dict[str, Any]
+    users: dict[Node, None]
+    stack_trace: str | None
+    def __init__(
+        self,
+        graph: Graph | None,
+        name: str,
+        op: str,
+        target: Callable[..., Any] | str,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        return_type: Any = None,
+    ) -> None: ...
+    @property
+    def graph(self) -> Graph: ...
+    @property
+    def prev(self) -> Node: ...
+    @property
+    def next(self) -> Node: ...
+    @property
+    def all_input_nodes(self) -> list[Node]: ...
+    def prepend(self, x: Node) -> None: ...
+    def append(self, x: Node) -> None: ...
+    def update_arg(self, idx: int, arg: Any) -> None: ...
+    def insert_arg(self, idx: int, arg: Any) -> None: ...
+    def update_kwarg(self, key: str, arg: Any) -> None: ...
+    def replace_all_uses_with(
+        self,
+        replace_with: Any,
+        delete_user_cb: Callable[[Node], object] | None = None,
+        *,
+        propagate_meta: bool = False,
+    ) -> list[Node]: ...
+    def replace_input_with(self, old_input: Node, new_input: Any) -> None: ...
+    def is_impure(self, impure_random: bool = True) -> bool: ...
+    def normalized_arguments(
+        self,
+        root: Any,
+        arg_types: tuple[Any, ...] | None = None,
+        kwarg_types: dict[str, Any] | None = None,
+        normalize_to_only_use_kwargs: bool = False,
+    ) -> Any: ...
+    def format_node(
+        self,
+        placeholder_names: list[str] | None = None,
+        maybe_return_typename: list[str] | None = None,
+        *,
+        include_tensor_metadata: bool = False,
+    ) -> str | None: ...
+    def __lt__(self, other: Node, /) -> bool: ...
+    def __le__(self, other: Node, /) -> bool: ...
+    def __gt__(self, other: Node, /) -> bool: ...
+    def __ge__(self, other: Node, /) -> bool: ...
+
+def map_arg(a: Any, fn: Callable[[Any], Any]) -> Any: ...
+def map_aggregate(a: Any, fn: Callable[[Any], Any]) -> Any: ...

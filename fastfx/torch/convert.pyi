@@ -1,0 +1,6 @@
+from torch import fx
+
+from fastfx.ir.graph import Graph
+
+def from_fx(graph: fx.Graph) -> Graph: ...
+def to_fx(graph: Graph) -> fx.Graph: ...
