@@ -16,12 +16,13 @@ if TYPE_CHECKING:
     from fastfx.ir.graph import Graph
     from fastfx.ir.module import GraphModule
     from fastfx.ir.node import Node, map_aggregate, map_arg
+    from fastfx.torch.const_fold import FoldedGraphModule as FoldedGraphModule
     from fastfx.torch.const_fold import (
-        FoldedGraphModule,
-        get_unique_attr_name_in_module,
-        split_const_subgraphs,
+        get_unique_attr_name_in_module as get_unique_attr_name_in_module,
     )
-    from fastfx.torch.convert import from_fx, to_fx
+    from fastfx.torch.const_fold import split_const_subgraphs as split_const_subgraphs
+    from fastfx.torch.convert import from_fx as from_fx
+    from fastfx.torch.convert import to_fx as to_fx
     from fastfx.torch.dropin import Status, install, status, uninstall
 
 __version__ = "0.1.0"
@@ -43,6 +44,7 @@ _HOMES = {name: home for home, names in _EXPORTS.items() for name in names}
 _NEED_TORCH = ("torch.const_fold", "torch.convert")
 _SUBPACKAGES = ("onnx", "passes")
 
+# Only what works without torch, so that `import *` does.
 __all__ = [
     "FastfxError",
     "Graph",

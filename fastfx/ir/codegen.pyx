@@ -85,7 +85,9 @@ cdef class Writer:
     cdef str returns
     cdef dict wrapped
 
-    def __init__(self, Flow flow not None, codegen, str root_module not None, conventions, commentary):
+    def __init__(
+        self, Flow flow not None, codegen, str root_module not None, conventions, commentary
+    ):
         self.flow, self.host = flow, flow.host
         self.codegen, self.root_module, self.commentary = codegen, root_module, commentary
         self.used, self.counts, self.reserved = set(), {}, conventions.reserved_names

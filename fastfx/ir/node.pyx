@@ -165,8 +165,8 @@ cdef class Node(OrderedNode):
         """Take the first free name that is like `candidate`."""
         cdef GraphBase graph = graph_of(whole(self))
         if checked_name(candidate) != self.name:
-            stem = parse_name(candidate)
-            name = claim_name(stem, graph.used_names, graph.name_counts, NATIVE.reserved_names, None)
+            stem, reserved = parse_name(candidate), NATIVE.reserved_names
+            name = claim_name(stem, graph.used_names, graph.name_counts, reserved, None)
             rename(NATIVE, self, name)
 
     def is_impure(self, impure_random=True):

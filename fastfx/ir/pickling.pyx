@@ -48,7 +48,8 @@ cdef object portable(Host host, stand_ins, leaf):
         return leaf
     if id(leaf) not in stand_ins:
         rules = conventions.current()
-        stand_ins[id(leaf)] = ByName(rules.qualified_name(leaf)) if rules.is_operator(leaf) else leaf
+        by_name = rules.is_operator(leaf)
+        stand_ins[id(leaf)] = ByName(rules.qualified_name(leaf)) if by_name else leaf
     return stand_ins[id(leaf)]
 
 

@@ -79,9 +79,9 @@ def to_fx(graph):
     result = fx.Graph(None, graph._tracer_cls, graph._tracer_extras)
     result.set_codegen(carry_codegen(graph._codegen, CodeGen, fx.graph.CodeGen))
     for i in range(flow.size):
-        source = flow.nodes[i]
+        source, target = flow.nodes[i], flow.targets[i]
         args, kwargs = flow.substitute((flow.args[i], flow.kwargs[i]), copies)
-        node = result.create_node(source.op, flow.targets[i], args, kwargs, source.name, source.type)
+        node = result.create_node(source.op, target, args, kwargs, source.name, source.type)
         if node.name != source.name:
             node.name = source.name
         if source.meta:

@@ -75,7 +75,9 @@ def test_every_operator(off_and_on):
     for name in operator.__all__:
         if not isinstance(function := getattr(operator, name), type):
             unary = name in ("neg", "pos", "invert")
-            graph.call_function(function, (x, 1, 2)[: 1 if unary else 3 if name == "setitem" else 2])
+            graph.call_function(
+                function, (x, 1, 2)[: 1 if unary else 3 if name == "setitem" else 2]
+            )
     graph.output(x)
     before = fastfx.status().handovers
     stock, fast = off_and_on(lambda: code_of(graph))

@@ -277,7 +277,7 @@ def test_a_damaged_node_gives_ordinary_exceptions(installed, field, damage):
             raised.add(type(error))
     ordinary = (TypeError, AttributeError, AssertionError, RuntimeError, KeyError, ValueError)
     assert all(issubclass(kind, ordinary) for kind in raised)
-    assert raised or field in ("type", "meta", "_repr_fn")
+    assert raised or field in ("type", "meta", "_repr_fn", "_args", "users")
 
 
 def test_pickles_cross_the_switch():

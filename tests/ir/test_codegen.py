@@ -85,7 +85,9 @@ def test_a_constant_without_source_is_passed_as_it_is(value):
     assert call(lambda x: x["k"], {"k": value}) is value
 
 
-@pytest.mark.parametrize("value", [-0.0, -math.nan, -math.inf, complex(-0.0, 1), complex(math.inf, 1)])
+@pytest.mark.parametrize(
+    "value", [-0.0, -math.nan, -math.inf, complex(-0.0, 1), complex(math.inf, 1)]
+)
 def test_numbers_keep_their_bits(value):
     assert np.array(call(lambda x: x, value)).tobytes() == np.array(value).tobytes()
 

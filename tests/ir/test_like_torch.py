@@ -36,7 +36,9 @@ def test_public_methods_take_torchs_parameters(ours, theirs):
             continue
         assert hasattr(ours, name)
         if inspect.isfunction(method) and name != "python_code":
-            parameters = [list(inspect.signature(m).parameters) for m in (getattr(ours, name), method)]
+            parameters = [
+                list(inspect.signature(m).parameters) for m in (getattr(ours, name), method)
+            ]
             assert parameters[0] == parameters[1]
 
 
@@ -58,7 +60,9 @@ def torch_flavoured(graph):
 def test_torch_functions_and_constants_are_written_alike():
     ours, theirs = torch_flavoured(fastfx.Graph()), torch_flavoured(fx.Graph())
     assert edits.describe(ours) == edits.describe(theirs)
-    assert ours.python_code("self", verbose=True).src == theirs.python_code("self", verbose=True).src
+    assert (
+        ours.python_code("self", verbose=True).src == theirs.python_code("self", verbose=True).src
+    )
     for mine, other in zip(ours.nodes, theirs.nodes, strict=True):
         details = {"include_tensor_metadata": True}
         assert mine.format_node(**details) == other.format_node(**details)

@@ -4,7 +4,6 @@ import contextlib
 import copy
 import gc
 import operator
-import pickle
 import random
 import sys
 import threading
@@ -63,9 +62,10 @@ def case():
     )
 
 
+CHECKED_FIELDS = ["name", "op", "target", "args", "kwargs", "users", "graph", "next", "_prev"]
 MISUSES = [
-    *(f"add.{field} = 3" for field in "name op target args kwargs users graph next _prev".split()),
-    *(f"del add.{field}" for field in "name op target args meta users graph _next _args".split()),
+    *(f"add.{field} = 3" for field in CHECKED_FIELDS),
+    *(f"del add.{field}" for field in (*CHECKED_FIELDS, "meta", "type", "_args")),
     "add.target = Hostile()",
     "add.args = (cyclic(),)",
     "add.kwargs = {'k': deep()}",
@@ -101,7 +101,7 @@ MISUSES = [
     "graph.__setstate__({'nodes': []})",
     "blank.users",
     "blank.args = ()",
-    "pickle.dumps(blank)",
+    "copy.copy(blank)",
     "fastfx.map_arg(deep(), abs)",
     "fastfx.map_aggregate(cyclic(), abs)",
 ]
@@ -146,7 +146,7 @@ def test_hooks_that_edit_the_graph_leave_its_list_sound(seed):
                 edits.edit(graph, rng.random())
             busy.pop()
 
-    hooks = dict.fromkeys(["_create_node_hooks", "_erase_node_hooks", "_replace_hooks"], [meddle])
+    hooks = {f"_{kind}_hooks": [meddle] for kind in ("create_node", "erase_node", "replace")}
     graph.owning_module = SimpleNamespace(**hooks)
     for _ in range(100):
         with contextlib.suppress(*ERRORS):

@@ -21,4 +21,3 @@ eliminate_dead_code: Callable[..., Any]
 node_copy: Callable[..., Any]
 graph_copy: Callable[..., Any]
 deepcopy: Callable[..., Any]
-

@@ -68,7 +68,6 @@ def _apply_codegen(patch: Patch) -> None:
 NODE = Part(
     "node",
     {
-
         "torch.fx.node": [
             *("Node.__init__", "Node.__setattr__", "Node.args", "Node.kwargs"),
             *("Node.prepend", "Node.append", "Node.all_input_nodes"),
