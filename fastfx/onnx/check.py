@@ -53,6 +53,8 @@ def _session(path: Path) -> Any:
     options = runtime.SessionOptions()
     options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.log_severity_level = 4
+    # Otherwise a product with a weight that has become constant is summed in another order.
+    options.add_session_config_entry("session.disable_prepacking", "1")
     return runtime.InferenceSession(str(path), options, ["CPUExecutionProvider"])
 
 

@@ -1,7 +1,4 @@
-"""Nodes for which the onnx package may infer other sizes than runtimes give.
-
-They are hidden from inference, so that no size that depends on one is ever folded.
-"""
+"""Where the onnx package may infer other sizes than runtimes give, so that none is folded."""
 
 from __future__ import annotations
 
@@ -12,12 +9,14 @@ import numpy as np
 from fastfx.ir.node import Node
 from fastfx.onnx.kernels import Declined
 from fastfx.onnx.model import Model
+from fastfx.onnx.operators import Operator
 
 _INT32_MAX = 2**31 - 1
+_INT32, _INT64 = 6, 7  # TensorProto.DataType
 
 
 def is_doubtful(model: Model, node: Node) -> bool:
-    """Tell whether a call of an operator must be hidden."""
+    """Tell whether a call's output shapes may be inferred wrongly."""
     rule = _RULES.get(node.target.standard)
     if rule is None:
         return False
@@ -25,6 +24,34 @@ def is_doubtful(model: Model, node: Node) -> bool:
         return bool(rule(model, node, node.target.values()))
     except (Declined, TypeError):  # Its attributes come from a caller, or are malformed.
         return True
+
+
+def garbles_sizes(model: Model, node: Node) -> bool:
+    """Tell whether inference, in following sizes through a call, may get their values wrong.
+
+    It takes every Cast to keep them, and every tensor of sizes to be a flat list.
+    """
+    kind = node.target.standard
+    try:
+        if kind == "Cast":
+            return node.target.values().get("to") not in (_INT32, _INT64)
+        return kind == "Unsqueeze" and not _wraps_one_size(model, node)
+    except (Declined, TypeError):
+        return True
+
+
+def _wraps_one_size(model: Model, unsqueeze: Node) -> bool:
+    """Tell whether an Unsqueeze makes a vector of one size that was picked out of a shape."""
+    if not (unsqueeze.args and _calls(pick := unsqueeze.args[0], "Gather") and len(pick.args) == 2):
+        return False
+    index = model.small_value(pick.args[1])
+    axes = unsqueeze.target.values().get("axes", model.small_value(unsqueeze.args[-1]))
+    is_one_size = _calls(pick.args[0], "Shape") and index is not None and index.ndim == 0
+    return is_one_size and axes is not None and np.size(axes) == 1
+
+
+def _calls(node: Node | None, op_type: str) -> bool:
+    return node is not None and type(node.target) is Operator and node.target.standard == op_type
 
 
 def _pool(model: Model, node: Node, attributes: dict[str, Any]) -> Any:

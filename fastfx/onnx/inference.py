@@ -19,7 +19,7 @@ from pathlib import Path
 from fastfx.errors import require
 from fastfx.ir.node import Node
 from fastfx.onnx import fields as F
-from fastfx.onnx.doubts import is_doubtful
+from fastfx.onnx.doubts import garbles_sizes, is_doubtful
 from fastfx.onnx.model import Model, Scope
 from fastfx.onnx.operators import Attribute, Operator, Sparse
 from fastfx.onnx.pieces import Piece, join
@@ -31,6 +31,10 @@ TIME_LIMIT = 60  # seconds
 
 # From IR version 4 on, an initializer need not be an input.
 _LEAST_IR_VERSION = 4
+
+_IDENTITY = Operator.new("Identity")
+# Inference passes any type and shape through this, and no values.
+_BARRIER = Operator.new("Neg")
 
 
 class InferenceFailed(Exception):
@@ -124,14 +128,13 @@ class _Skeleton:
                 info = _declared(port.info, with_shape=scope is self._model.main)
                 pieces.append(field(F.GRAPH_INPUT, field(F.VALUE_NAME, _name(node)) + info))
         for node in self._members[scope]:
-            if call := self._call(node):
+            for call in self._calls(node):
                 pieces += nest(node_field, call)
             if not scope.is_function and (info := self._info(node)):
                 pieces.append(field(F.GRAPH_VALUE_INFO, field(F.VALUE_NAME, _name(node)) + info))
         for index, (port, value) in enumerate(zip(scope.outputs, scope.end.args, strict=False)):
             name = b"%s.%d" % (_name(scope.end), index)
-            copy = field(F.NODE_INPUT, _name(value)) + field(F.NODE_OUTPUT, name)
-            pieces.append(field(node_field, copy + field(F.NODE_OP_TYPE, b"Identity")))
+            pieces += nest(node_field, self._node(_IDENTITY, [_name(value)], [name]))
             if scope.is_function:
                 pieces.append(field(F.FUNCTION_OUTPUT, name))
             else:
@@ -152,17 +155,22 @@ class _Skeleton:
         origin = self._model.origins[node]
         return _declared(origin.scope.value_info.get(origin.name), with_shape=False)
 
-    def _call(self, node: Node) -> list[Piece]:
+    def _calls(self, node: Node) -> Iterator[list[Piece]]:
+        """Yield the nodes that stand for one in the copy. Without any, its shapes are unknown."""
+        model, name = self._model, _name(node)
         if node.op == "get_attr":
-            tensor = self._model.constants[node.target]
-            if isinstance(tensor, Sparse) or not _is_small(tensor):
-                return []
-            operator, outputs = Operator.constant(tensor), [_name(node)]
-        elif node.target is getitem or is_doubtful(self._model, node):
-            return []
-        else:
-            operator, outputs = node.target, _output_names(node)
-        pieces: list[Piece] = [field(F.NODE_INPUT, _name(value)) for value in node.args]
+            if isinstance(tensor := model.constants[node.target], Tensor) and _is_small(tensor):
+                yield self._node(Operator.constant(tensor), [], [name])
+        elif node.target is not getitem and not is_doubtful(model, node):
+            inputs = [_name(value) for value in node.args]
+            if garbles_sizes(model, node):
+                yield self._node(node.target, inputs, [name + b".garbled"])
+                yield self._node(_BARRIER, [name + b".garbled"], [name])
+            else:
+                yield self._node(node.target, inputs, _output_names(node))
+
+    def _node(self, operator: Operator, inputs: list[bytes], outputs: list[bytes]) -> list[Piece]:
+        pieces: list[Piece] = [field(F.NODE_INPUT, name) for name in inputs]
         pieces += [field(F.NODE_OUTPUT, name) for name in outputs]
         pieces.append(operator.header)
         for attribute in operator.attributes:

@@ -91,6 +91,20 @@ def test_sizes_on_which_inference_and_runtimes_differ_are_left_alone(call, opset
     assert operators(checked_fold(parse(text, opset), {"x": ramp(1, 1, 10)}))["Shape"] == 1
 
 
+@pytest.mark.parametrize(
+    "body",
+    [
+        "b = Cast<to = 9>(s) v = Cast<to = 7>(b)",
+        "u = Unsqueeze(s, zero) v = Gather(u, first)",
+    ],
+)
+def test_sizes_are_not_followed_where_inference_garbles_them(body):
+    model = parse(f"""g (float[N, 3, 4] x) => (int64[1] y)
+        <int64[1] zero = {{0}}, int64 first = {{0}}, int64[1] last = {{-1}}>
+        {{ s = Shape(x) {body} h = ConstantOfShape(v) t = Shape(h) y = Gather(t, last) }}""")
+    checked_fold(model, *BATCHES)
+
+
 def test_a_resize_by_an_exact_scale_has_a_known_shape():
     model = parse("""g (float[1, 1, 10] x) => (int64[3] y) <float[3] scales = {1, 1, 2.5}>
         { h = Resize(x, "", scales) y = Shape(h) }""")
@@ -152,3 +166,17 @@ def test_the_rest_folds_when_inference_fails(tmp_path, monkeypatch):
     report = fold_file(path, path, check=True)
     assert (report.operators["Add"], report.operators["Shape"]) == ((1, 0), (1, 1))
     assert "inference failed" in report.notes[0]
+
+
+def test_a_carried_value_is_not_taken_for_its_first_value():
+    model = parse("""g () => (int64[1] last, int64[3, 1] sizes)
+        <int64 trips = {3}, bool go = {1}, int64[1] one = {1}> {
+        last, sizes = Loop(trips, go, one) <body = b (int64 i, bool c, int64[1] n)
+            => (bool again, int64[1] more, int64[1] size) {
+            again = Identity(c)
+            more = Add(n, one)
+            zeros = ConstantOfShape(n)
+            size = Shape(zeros)
+        }>
+    }""")
+    checked_fold(model)
