@@ -15,7 +15,7 @@ from torch import fx
 from fastfx.torch import dropin
 from fastfx.torch.dropin import switch as machinery
 from fastfx.torch.dropin import upstream
-from fastfx.torch.dropin.module import is_known, refresh
+from fastfx.torch.dropin.module import refresh
 from fastfx.torch.dropin.part import Part, Unsupported
 from fastfx.torch.dropin.parts import all_parts
 
@@ -44,11 +44,11 @@ def torch_code():
 def fresh(monkeypatch):
     """A switch that has said nothing yet, and remembers no fingerprints afterwards."""
     monkeypatch.setattr(machinery._switch, "announced", set())
+    monkeypatch.setattr("fastfx.torch.dropin.part._recognised", set())
     upstream._releases.cache_clear()
     yield
     dropin.uninstall()
     upstream._releases.cache_clear()
-    is_known.cache_clear()
 
 
 def test_this_torch_is_supported_whole():
@@ -157,6 +157,19 @@ def test_threads_may_switch_while_another_builds_graphs():
     assert not dropin.status().active
 
 
+def test_the_first_use_may_be_inside_a_backend(fresh):
+    def backend(gm, _inputs):
+        refreshed = fx.GraphModule({}, gm.graph)
+        refresh(refreshed)
+        assert type(vars(type(refreshed))["forward"]).__name__ == "PendingForward"
+        dropin.install()
+        return refreshed
+
+    torch.compiler.reset()
+    assert torch.equal(torch.compile(function, backend=backend)(X), function(X))
+    assert "module under dynamo" in dropin.status().active
+
+
 def test_status_counts_hand_overs(installed):
     name = "torch.fx.proxy.TracerBase.create_node"
     before = dropin.status().handovers.get(name, 0)
@@ -204,7 +217,6 @@ def test_a_patch_on_top_outlives_uninstall():
 def test_an_unknown_torch_is_left_alone_and_named_once(fresh, monkeypatch):
     before = torch_code()
     monkeypatch.setattr(upstream, "_known", dict)
-    is_known.cache_clear()
     with pytest.warns(RuntimeWarning, match="not a version that fastfx knows") as said:
         dropin.install()
         dropin.install()

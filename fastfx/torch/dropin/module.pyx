@@ -1,7 +1,6 @@
 """GraphModule.recompile, less the call to `compile()`, which is most of its cost."""
 
 import sys
-from functools import cache
 from types import CodeType, FunctionType
 
 from torch.fx import graph_module as upstream
@@ -10,8 +9,7 @@ from torch.fx.graph import _PyTreeCodeGen
 
 from fastfx.torch.dropin.codegen import python_code
 from fastfx.torch.dropin.forward import PendingForward
-from fastfx.torch.dropin.part import Unsupported
-from fastfx.torch.dropin.parts.module import MODULE
+from fastfx.torch.dropin.parts.module import MODULE, UNDER_DYNAMO
 
 from fastfx.torch.dropin.originals cimport Guard, Original, original
 
@@ -42,7 +40,7 @@ def recompile(self):
 
 def refresh(module):
     """Do what `module.recompile()` does, at fastfx's speed, whether or not it is installed."""
-    if not is_known() or config.enrich_profiler_metadata or not PLAIN_MODULE.holds(module):
+    if not MODULE.is_known() or config.enrich_profiler_metadata or not PLAIN_MODULE.holds(module):
         module.recompile()
         return
     keep_specs(module)
@@ -51,16 +49,6 @@ def refresh(module):
         if isinstance(child, upstream.GraphModule):
             refresh(child)
     type(module).__call__ = new_call()
-
-
-@cache
-def is_known():
-    """Whether this torch's `recompile` is one that fastfx knows."""
-    try:
-        MODULE.recognise()
-    except Unsupported:
-        return False
-    return True
 
 
 cdef keep_specs(module):
@@ -86,8 +74,7 @@ cdef new_forward(module, scope, place):
     source = module._code
     from_source = upstream._forward_from_src
     underlying, prepare = from_source, None
-    if from_source is FROM_SOURCE_IN_DYNAMO.function:
-        # While Dynamo compiles, it wraps PyTorch's function to mark the code as not for tracing.
+    if is_dynamos(from_source):
         dynamo = sys.modules[FROM_SOURCE_IN_DYNAMO.module]
         underlying, prepare = dynamo.original_forward_from_src, dynamo.skip_code
     if (
@@ -101,6 +88,15 @@ cdef new_forward(module, scope, place):
         return PendingForward(type(module), source, filename, scope.copy(), prepare)
     FROM_SOURCE.hand_over()
     return from_source(source, scope, place)
+
+
+cdef bint is_dynamos(from_source) except -1:
+    """While Dynamo compiles, it wraps PyTorch's function to mark the code as not for tracing."""
+    return (
+        from_source is not FROM_SOURCE.function
+        and UNDER_DYNAMO.is_known()
+        and from_source is FROM_SOURCE_IN_DYNAMO.function
+    )
 
 
 cdef bint can_wait(source) except -1:

@@ -1,5 +1,6 @@
 """What a part of the drop-in is."""
 
+import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -19,12 +20,16 @@ class Part:
 
     `apply` imports the compiled code and makes its edits through the Patch. It may raise
     Unsupported, and then whatever it has done is undone.
+
+    `wrappable` names functions that torch itself wraps at times, and that the replacement
+    therefore checks at each call.
     """
 
     name: str
     upstream: Mapping[str, Sequence[str]]
     apply: Callable[[Patch], None]
     needs: Sequence[str] = ()
+    wrappable: Sequence[str] = ()
 
     @property
     def names(self) -> list[str]:
@@ -32,4 +37,18 @@ class Part:
 
     def recognise(self) -> Release:
         """The oldest release with this part's upstream code, or Unsupported. Edits nothing."""
-        return recognise(self.names)
+        return recognise(self.names, self.wrappable)
+
+    def is_known(self) -> bool:
+        """Whether `recognise` has ever succeeded, for those who use the part's code uninstalled.
+
+        A failure is not remembered: its cause may be a patch that is there only for a while.
+        """
+        if self not in _recognised:
+            with contextlib.suppress(Unsupported):
+                self.recognise()
+                _recognised.add(self)
+        return self in _recognised
+
+
+_recognised: set[Part] = set()

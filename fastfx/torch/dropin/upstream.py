@@ -2,7 +2,7 @@
 
 import inspect
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from functools import cache
 from pathlib import Path
 from types import FunctionType, ModuleType
@@ -44,7 +44,7 @@ def _known() -> dict[tuple[str, str], frozenset[Release]]:
 @cache
 def _definitions(module: str) -> dict[str, Definition]:
     if module not in sys.modules:
-        return {}
+        raise Unsupported(f"{module} has not been imported")
     try:
         return outline(inspect.getsourcefile(sys.modules[module]) or "")
     except (OSError, TypeError, ValueError) as error:
@@ -87,13 +87,15 @@ def _comes_from(function: Any, module: ModuleType, definition: Definition) -> bo
     )
 
 
-def _record(module: ModuleType, qualname: str, definition: Definition) -> None:
+def _record(module: ModuleType, qualname: str, definition: Definition, unwrap: bool) -> None:
     """Note the live object as the original, unless it is not what the source defines."""
     *path, attribute = qualname.split(".")
     owner: Any = module
     for step in path:
         owner = getattr(owner, step, None)
     live = inspect.getattr_static(owner, attribute, None)
+    if unwrap:
+        live = getattr(live, "__wrapped__", live)
     record = original(f"{module.__name__}:{qualname}")
     if live is not None and live is record.replacement:
         return
@@ -104,12 +106,12 @@ def _record(module: ModuleType, qualname: str, definition: Definition) -> None:
     record.function = live
 
 
-def recognise(names: Iterable[str]) -> Release:
+def recognise(names: Iterable[str], wrappable: Container[str] = ()) -> Release:
     """Check upstream code whose modules are imported, and fill in its `original` records.
 
     Returns the oldest release that has all of this code. Raises Unsupported if there is none, or
     if what runs under one of the names is not what the source says. A class stands for all of
-    its methods.
+    its methods. A name in `wrappable` may have somebody's wrapper around it.
     """
     common: frozenset[Release] | None = None
     for name in names:
@@ -119,5 +121,5 @@ def recognise(names: Iterable[str]) -> Release:
             raise Unsupported(f"no known torch has this {module}.{wanted} with the code around it")
         for qualname, definition in _definitions(module).items():
             if qualname == wanted or qualname.startswith(wanted + "."):
-                _record(sys.modules[module], qualname, definition)
+                _record(sys.modules[module], qualname, definition, name in wrappable)
     return min(common or [()])

@@ -28,13 +28,12 @@ MODULE = Part(
         ]
     },
     _apply,
+    wrappable=["torch.fx.graph_module:_forward_from_src"],
 )
-PARTS = [
-    MODULE,
-    Part(
-        "module under dynamo",
-        {"torch._dynamo.convert_frame": ["fx_forward_from_src_skip_result"]},
-        _apply_under_dynamo,
-        needs=["module"],
-    ),
-]
+UNDER_DYNAMO = Part(
+    "module under dynamo",
+    {"torch._dynamo.convert_frame": ["fx_forward_from_src_skip_result"]},
+    _apply_under_dynamo,
+    needs=["module"],
+)
+PARTS = [MODULE, UNDER_DYNAMO]
