@@ -13,9 +13,8 @@ from typing import Any
 
 import torch
 from torch import fx, nn
-from torch.export._unlift import GuardsFn
 
-from fastfx.torch.effects.modules import HOOKS
+from fastfx.torch.effects.modules import HOOKS, is_input_check
 
 _DERIVED = ("_graph", "_code", "_lineno_map", "_prologue_start", "meta")
 _HOOK_FLAGS = (
@@ -87,7 +86,7 @@ def _without_input_checks(state: dict[str, Any]) -> dict[str, Any]:
             (key, hook) for key, hook in hooks.items() if not _is_exports(hook)
         )
     state["_modules"] = {
-        name: GuardsFn() if type(child) is GuardsFn else child
+        name: type(child)() if is_input_check(child) else child
         for name, child in state["_modules"].items()
     }
     return state

@@ -179,6 +179,11 @@ def test_nothing_folds_after_the_graph_changes_a_setting():
     assert fastfx.fold_constants(fx.GraphModule({}, graph))(torch.tensor(1)).dtype == torch.float64
 
 
+def test_one_tensor_is_not_taken_for_a_list_that_plus_would_hand_out():
+    module = build(lambda self, x: x * self.w.max() + torch.where(self.w > 0, self.w, 0))
+    assert compute_nodes(fastfx.fold_constants(module)) == 2
+
+
 def test_symbolic_shapes_stay_symbolic():
     module = build(lambda self, x: x * self.w.exp()[0] + torch.arange(x.shape[0])[:, None])
     shapes = [{0: torch.export.Dim.DYNAMIC}]
@@ -268,7 +273,7 @@ def test_skip_report_and_meta():
         node.meta["name"] = node.name
     folded = fastfx.fold_constants(module, skip=lambda node: node.target == "sin")
     assert (folded.report.folded, list(folded.report.left)) == (("exp",), ["sin"])
-    assert [node.meta["name"] for node in folded.graph.nodes] == ["x", "exp", "sin", "add", "output"]
+    assert " ".join(node.meta["name"] for node in folded.graph.nodes) == "x exp sin add output"
     constant = folded.graph.find_nodes(op="get_attr")[0]
     constant.meta["name"] = "changed"
     assert module.graph.find_nodes(op="call_method")[0].meta["name"] == "exp"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import reduce
 from typing import Any
 
@@ -48,7 +49,7 @@ def shallow_twin(module: nn.Module, /, **changes: Any) -> Any:
 
 def stock_effect(module: nn.Module) -> Effect:
     """Return the effect of calling a module. It is unknown unless all its parts are stock."""
-    if _is_input_check(module):
+    if is_input_check(module):
         return CHECK
     if not _is_stock(module) or is_intercepted(module) or isinstance(module, LazyModuleMixin):
         return UNKNOWN
@@ -58,7 +59,8 @@ def stock_effect(module: nn.Module) -> Effect:
     if isinstance(module, nn.Sequential):
         return reduce(_followed_by, parts, on_input())
     # The parts of a layer such as a transformer's work on its intermediates, not on its input.
-    return reduce(_followed_by, parts, _own_effect(module))
+    own = _own_effect(module)
+    return replace(reduce(_followed_by, parts, own), container=own.container)
 
 
 def _own_effect(module: nn.Module) -> Effect:
@@ -106,7 +108,7 @@ def _is_foreign_code(value: Any) -> bool:
     return callable(value) and not any(value is stock for stock in _STOCK_ACTIVATIONS)
 
 
-def _is_input_check(module: nn.Module) -> bool:
+def is_input_check(module: nn.Module) -> bool:
     """`ExportedProgram.module()` checks the shapes of its inputs in a module of this class."""
     kind = type(module)
     return kind.__name__ == "GuardsFn" and kind.__module__ == "torch.export._unlift"

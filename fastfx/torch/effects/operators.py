@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -96,7 +97,15 @@ def packet_rule(packet: OpOverloadPacket) -> Rule:
     overloads = [getattr(packet, name) for name in packet.overloads()]
     # The others are TorchScript's operators on lists and strings, which share these names.
     on_tensors = [overload for overload in overloads if _takes_tensors(overload)]
-    return any_of(map(overload_rule, on_tensors)) if on_tensors else UNKNOWN
+    if not on_tensors:
+        return UNKNOWN
+    rule = any_of(map(overload_rule, on_tensors))
+    several = [overload._schema for overload in on_tensors if _returns_several(overload._schema)]
+    if not several or len(several) == len(on_tensors) or not isinstance(rule, Effect):
+        return rule
+    # `max(x)` and `where(mask, x, y)` give one tensor, unlike `max(x, 0)` and `where(mask)`.
+    single = replace(rule, container=False)
+    return lambda node: rule if any(_could_take(schema, node) for schema in several) else single
 
 
 def named_rule(name: str) -> Rule:
@@ -132,9 +141,17 @@ def _declared(schema: torch.FunctionSchema, parameters: dict[str, Parameter]) ->
             aliases += parameters[argument.name].slots
             if argument.alias_info.is_write:
                 writes += parameters[argument.name].slots
+    return Effect(aliases=tuple(aliases), writes=tuple(writes), container=_returns_several(schema))
+
+
+def _returns_several(schema: torch.FunctionSchema) -> bool:
     returns = [result.type for result in schema.returns]
-    container = len(returns) > 1 or any(isinstance(kind, torch.ListType) for kind in returns)
-    return Effect(aliases=tuple(aliases), writes=tuple(writes), container=container)
+    return len(returns) > 1 or any(isinstance(kind, torch.ListType) for kind in returns)
+
+
+def _could_take(schema: torch.FunctionSchema, node: Any) -> bool:
+    required = sum(not (a.has_default_value() or a.is_out) for a in schema.arguments)
+    return required <= len(node.args) + len(node.kwargs) and len(node.args) <= len(schema.arguments)
 
 
 def _undeclared(name: str, tags: list[torch.Tag], parameters: dict[str, Parameter]) -> list[Effect]:

@@ -1,0 +1,260 @@
+"""A plain module is folded through a trace, which must do exactly what its Python code does."""
+
+import collections
+import dataclasses
+import math
+import random
+import warnings
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from torch import fx, nn
+from torch.nn.utils import parametrizations
+
+import fastfx
+from tests.folding.helpers import assert_same, check_fold, model, operators_run, weight
+
+X = torch.linspace(-1, 1, 16).reshape(4, 4)
+OFFSET = torch.ones(4)
+GAIN = 2.0
+Pair = collections.namedtuple("Pair", "first second")
+
+
+@dataclasses.dataclass
+class Output:
+    value: torch.Tensor
+
+
+@fx.wrap
+def _positive_part(value):
+    return value if value.sum() > 0 else -value
+
+
+def build(forward, **members):
+    return model(forward, w=weight(4, 4), **members)
+
+
+def unpack(self, x):
+    rows, columns = x.shape
+    return x.view(columns, rows) / math.sqrt(rows) + self.w.exp() * len(x)
+
+
+def assign(self, x):
+    y = torch.zeros(4, 4)
+    y[0] = x[1]
+    alias = y
+    y += self.w.exp()
+    return alias
+
+
+@torch.no_grad()
+def decorated(self, x):
+    return x + self.w.exp()
+
+
+def dispatch_on_type(self, x):
+    return x + self.w.exp() if isinstance(x, torch.Tensor) else x[0]
+
+
+TRACEABLE = [
+    unpack,
+    assign,
+    decorated,
+    dispatch_on_type,
+    lambda self, x: x + torch.randn(4) + self.w.exp(),
+    lambda self, x: {"pair": Pair(x * OFFSET, [x + self.w.exp(), None])},
+    lambda self, x: sum(x + self.w[i].exp() for i in range(self.w.shape[0])),
+    lambda self, x: nn.Softmax(dim=0)(x) + self.w.exp() / np.sqrt(2),
+    lambda self, x: _positive_part(x) + self.w.exp(),
+    lambda self, x: x + (1 - 2 / self.w.exp() ** 2).T,
+]
+
+
+@pytest.mark.parametrize("forward", TRACEABLE)
+@torch.no_grad()
+def test_traceable_code_folds(forward):
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        folded = check_fold(lambda: build(forward), X)
+    assert "exp" not in operators_run(folded, X)
+
+
+def count(self, x):
+    self.extra.calls += 1
+    return x * self.extra.calls + self.w.exp()
+
+
+def remember(self, x):
+    self.seen.append(x)
+    return x * len(self.seen) + self.w.exp()
+
+
+def catch(self, x):
+    try:
+        return x.view(5) + self.w.exp()
+    except RuntimeError:
+        return x
+
+
+def region(self, x):
+    with torch.autocast("cpu", torch.bfloat16):
+        return x @ self.w.exp()
+
+
+def convert(self, x):
+    self.double()
+    return x + self.w.exp()
+
+
+def reseed(self, x):
+    torch.manual_seed(3)
+    return x + torch.rand(4) + self.w.exp()
+
+
+UNTRACEABLE = [
+    count,
+    remember,
+    catch,
+    region,
+    convert,
+    reseed,
+    lambda self, x: x + self.w.exp() if x.sum() > -1 else x,
+    lambda self, x: x * self.rng.random() + self.w.exp(),
+    lambda self, x: x * self.numpy_rng.random() + self.w.exp(),
+    lambda self, x: x * next(self.ticks) + self.w.exp(),
+    lambda self, x: x * self.array[0] + self.w.exp(),
+    lambda self, x: x + self.w.exp() if x.dtype is torch.float32 else x,
+    lambda self, x: x + self.w.exp() if x.dtype in {torch.float32} else x,
+    lambda self, x: x + self.w.exp() if isinstance(x + 1, torch.Tensor) else x,
+    lambda self, x: x + self.w.exp() if x.grad is None else x,
+    lambda self, x: x if hasattr(x, "other") else x + self.w.exp(),
+    lambda self, x: torch.Tensor([1, 2, 3, 4]).add_(x[0]) + self.w.exp(),
+    lambda self, x: collections.OrderedDict(y=x + self.w.exp()),
+]
+
+
+@pytest.mark.parametrize("forward", UNTRACEABLE)
+def test_other_code_runs_as_it_is(forward):
+    def make():
+        state = {"extra": SimpleNamespace(calls=0), "seen": [], "ticks": iter(range(9))}
+        state |= {"rng": random.Random(0), "numpy_rng": np.random.default_rng(0)}
+        return build(forward, array=np.ones(1), scale=torch.ones(1), **state)
+
+    with pytest.warns(UserWarning, match="nothing in this Model was folded, because"):
+        folded = check_fold(make, X)
+    assert "cannot be traced" in str(folded.report)
+    with pytest.raises(fastfx.FastfxError, match="cannot be frozen, because"):
+        fastfx.freeze(make())
+
+
+@torch.no_grad()
+def test_python_state_is_followed(monkeypatch):
+    bias = 0.0
+
+    def forward(self, x):
+        scale = self.config.scale * self.table["scale"] * self.factor * GAIN
+        return x + self.w.exp() * scale * OFFSET + bias + self.training
+
+    module = build(forward, config=SimpleNamespace(scale=1.0), table={"scale": 1.0})
+    type(module).factor = 1.0
+    folded = fastfx.fold_constants(module)
+    for change in [
+        lambda: setattr(module.config, "scale", 2.0),
+        lambda: module.table.update(scale=3.0),
+        lambda: setattr(type(module), "factor", 4.0),
+        lambda: setattr(folded, "factor", 5.0),
+        lambda: monkeypatch.setitem(globals(), "GAIN", 6.0),
+        lambda: monkeypatch.setitem(globals(), "OFFSET", torch.zeros(4)),
+        lambda: OFFSET.add_(7),
+        lambda: setattr(forward.__closure__[0], "cell_contents", 8.0),
+        folded.train,
+        lambda: setattr(type(module), "forward", lambda self, x: x - self.w.exp()),
+    ]:
+        change()
+        assert_same(folded(X), module(X))
+        assert "exp" not in operators_run(folded, X)
+
+
+@torch.no_grad()
+def test_each_way_of_calling_has_its_own_trace():
+    def forward(self, x, mask=None, *more, gain=1.0, negate=False, **named):
+        y = (x["a"] if isinstance(x, dict) else x) + self.w.exp() + sum(more) + sum(named.values())
+        y = y * gain if mask is None else y * mask
+        return -y if negate else y
+
+    module = build(forward)
+    folded = fastfx.fold_constants(module)
+    for args, kwargs in [
+        ((X,), {}),
+        ((X, X), {}),
+        ((X, None, X, X), {"gain": 3}),
+        ((), {"negate": True, "x": {"a": X}, "other": X}),
+    ]:
+        assert_same(folded(*args, **kwargs), module(*args, **kwargs))
+        assert "exp" not in operators_run(folded, *args, **kwargs)
+    with pytest.raises(TypeError, match="missing"):
+        folded()
+
+
+@torch.no_grad()
+def test_arguments_and_results_that_are_objects():
+    def forward(self, x, log=None):
+        if log is not None:
+            log.append(x)
+        return Output(x + self.w.exp())
+
+    module, log = build(forward), []
+    folded = fastfx.fold_constants(module)
+    assert_same(folded(X).value, module(X).value)
+    folded(X, log)
+    folded(X, collections.deque())
+    assert len(log) == 1
+
+
+def test_a_no_grad_region_is_kept_when_gradients_are_on():
+    folded = fastfx.fold_constants(build(decorated))
+    assert not folded(X.clone().requires_grad_()).requires_grad
+
+
+@torch.no_grad()
+def test_a_submodule_that_cannot_be_traced_is_called():
+    inner = model(lambda self, x: x if x.sum() > 0 else -x)
+    module = build(lambda self, x: self.inner(x) + self.w.exp(), inner=inner)
+    folded = fastfx.fold_constants(module)
+    assert_same((folded(X + 1), folded(X - 1)), (module(X + 1), module(X - 1)))
+    assert "exp" not in operators_run(folded, X)
+
+
+@torch.no_grad()
+def test_hooks_on_a_submodule_that_was_traced_into():
+    module = model(lambda self, x: self.inner(x), inner=build(lambda self, x: x + self.w.exp()))
+    folded, seen = fastfx.fold_constants(module), []
+    handle = module.inner.register_forward_hook(lambda _, __, out: seen.append(out))
+    result = folded(X)
+    assert len(seen) == 1 and seen[0] is result
+    handle.remove()
+    assert "exp" not in operators_run(folded, X)
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize("normalize", [parametrizations.weight_norm, nn.utils.weight_norm])
+@torch.no_grad()
+def test_weight_normalization_folds(normalize):
+    module = nn.Sequential(normalize(nn.Conv1d(4, 4, 3)), nn.ReLU())
+    folded = fastfx.fold_constants(module)
+    for parameter in module.parameters():
+        parameter.data.add_(1)
+        assert_same(folded(X), module(X))
+    assert "_weight_norm_interface" not in operators_run(folded, X)
+    assert isinstance(folded, nn.Sequential) and folded[1] is module[1]
+
+
+def test_tracing_leaves_everything_as_it_was():
+    module = build(lambda self, x: unpack(self, x) + self.steps.add_(1), steps=torch.zeros(1))
+    before = (dict(vars(module)), dict(globals()), math.sqrt, nn.Module.__call__)
+    generator = torch.get_rng_state()
+    assert fastfx.fold_constants(module).report.folded
+    assert (vars(module), globals(), math.sqrt, nn.Module.__call__) == before
+    assert module.steps == 0 and torch.equal(generator, torch.get_rng_state())
