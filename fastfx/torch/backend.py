@@ -14,14 +14,16 @@ from fastfx.ir.executor import Executor
 from fastfx.passes import eliminate_common_subexpressions, eliminate_dead_code
 from fastfx.passes.folding import Folding
 from fastfx.torch import tensors
+from fastfx.torch.convert import to_fx
 from fastfx.torch.dialect import TorchDialect, unused_names
 from fastfx.torch.options import Options
+from fastfx.torch.programs import lift_constants
 from fastfx.torch.watching import ambient
 from fastfx.torch.watching.contents import can_seal, watch_contents
 from fastfx.torch.watching.dialect import WatchingDialect
 from fastfx.torch.watching.guard import Guard, Stamp
 
-_OPTIONS = ("backend", "backend_options", "skip", "pure", "size_limit")
+_OPTIONS = ("backend", "skip", "pure", "size_limit")
 
 
 def backend(
@@ -31,13 +33,12 @@ def backend(
 
     Options:
         backend: The name or function of the backend that gets the folded graph.
-        backend_options: What to pass to that backend as its `options`.
         skip, pure, size_limit: As for `fastfx.fold_constants`.
     """
     chosen = dict(options or {})
     if unknown := sorted(chosen.keys() - _OPTIONS):
         raise ValueError(f"the fastfx backend has no option {unknown[0]!r}, only {_OPTIONS}")
-    next_backend, next_options = chosen.pop("backend", None), chosen.pop("backend_options", None)
+    next_backend = chosen.pop("backend", None)
     folding_options = Options(**chosen)
     graph, pure = module.graph, folding_options.pure_targets()
     eliminate_common_subexpressions(graph, pure=pure, dialect=TorchDialect(module))
@@ -47,14 +48,12 @@ def backend(
     dialect = _WeightsDialect(module, {n: x for n, x in inputs.items() if _is_weight(n, x)})
     folding = folding_options.fold(graph, dialect, keep_sources=True)
     compiled = _CompiledGraph(module, folding, dialect)
-    _take_constants_as_inputs(graph, folding)
-    dialect.refresh(module)
+    folded = _with_constants_as_inputs(module, folding)
     if next_backend is None:
-        compiled.run = module.forward
+        compiled.run = folded.forward
     else:
         compiler = torch._dynamo.lookup_backend(next_backend)
-        keywords = {} if next_options is None else {"options": next_options}
-        compiled.run = compiler(module, [*example_inputs, *folding.values], **keywords)
+        compiled.run = compiler(folded, [*example_inputs, *folding.values])
     return compiled if folding.values or folding.sources() else compiled.run
 
 
@@ -151,13 +150,20 @@ def _is_weight(node: fx.Node, value: Any) -> bool:
     return example.layout is torch.strided and not example._has_symbolic_sizes_strides
 
 
-def _take_constants_as_inputs(graph: fx.Graph, folding: Folding) -> None:
-    last = graph.find_nodes(op="placeholder")[-1:]
-    for node in folding.apply(unused_names((), len(folding.values))):
-        node.op, node.target = "placeholder", node.name
-        node._dynamo_source = None  # AOTAutograd asks each input where in the frame it came from.
-        (last[0].append if last else graph._root.append)(node)
-        last = [node]
+def _with_constants_as_inputs(module: fx.GraphModule, folding: Folding) -> fx.GraphModule:
+    """Return the folded graph in a new module, since Dynamo goes on reading its own."""
+    names = unused_names((), len(folding.values))
+    graph = to_fx(folding.remaining_graph(names))
+    inputs = graph.find_nodes(op="placeholder")
+    # AOTAutograd asks each input where in the frame it came from.
+    for node, original in zip(inputs, module.graph.find_nodes(op="placeholder"), strict=True):
+        vars(node)["_dynamo_source"] = getattr(original, "_dynamo_source", None)
+    for node in lift_constants(graph, names, after=inputs[-1] if inputs else None):
+        vars(node)["_dynamo_source"] = None
+    folded = fx.GraphModule(module, graph)
+    vars(folded).update({name: x for name, x in vars(module).items() if not hasattr(folded, name)})
+    folded.meta.update(module.meta)
+    return folded
 
 
 def _overlap(sources: list[Tensor], others: list[Any]) -> bool:

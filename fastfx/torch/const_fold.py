@@ -22,6 +22,7 @@ from fastfx.torch.effects.rules import union
 from fastfx.torch.folder import Folder
 from fastfx.torch.options import Options
 from fastfx.torch.pickling import copy_hooks, exact_reduction, graph_call
+from fastfx.torch.watching import ambient
 
 __all__ = ["FoldedGraphModule", "get_unique_attr_name_in_module", "split_const_subgraphs"]
 
@@ -87,7 +88,9 @@ class FoldedGraphModule(fx.GraphModule):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self._folder is None:
             return super().__call__(*args, **kwargs)
-        if not self.has_folding_been_run:
+        if torch.compiler.is_dynamo_compiling():
+            return self._call_symbolically(args, kwargs)
+        if not self.has_folding_been_run and not ambient.is_transformed():
             self.run_folding()
         # On a twin, threads with different grad modes or autocast do not see each other's values.
         twin = shallow_twin(self, **{self.fx_const_folded_attrs_name: self._compute()})
@@ -104,11 +107,20 @@ class FoldedGraphModule(fx.GraphModule):
         self.has_folding_been_run = True
 
     def _compute(self) -> Any:
-        if torch.compiler.is_compiling():
-            value = self.const_subgraph_module.forward()
-        else:
-            value = self._folder.run((), {})
-        return _Constants(value) if type(value) is tuple else value
+        return _indexable(self._folder.run((), {}))
+
+    def _call_symbolically(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Dynamo cannot follow a twin, but its writes to this module cancel out."""
+        name = self.fx_const_folded_attrs_name
+        stored = getattr(self, name)
+        setattr(self, name, _indexable(self.const_subgraph_module.forward()))
+        result = super().__call__(*args, **kwargs)
+        setattr(self, name, stored)
+        return result
+
+    def __copy__(self) -> FoldedGraphModule:
+        constants = self.const_subgraph_module
+        return _rebuild(self, *copy.deepcopy((self.graph, constants and constants.graph)))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> FoldedGraphModule:
         constants = self.const_subgraph_module
@@ -225,6 +237,10 @@ def _with_nested(skip: Callable[[fx.Node], bool]) -> Callable[[fx.Node], bool]:
         return isinstance(nested, fx.GraphModule) and any(map(skips, nested.graph.nodes))
 
     return skips
+
+
+def _indexable(value: Any) -> Any:
+    return _Constants(value) if type(value) is tuple else value
 
 
 def _leaf(value: Any) -> Any:

@@ -24,6 +24,7 @@ from fastfx.torch.effects.functions import function_rule, method_rule
 from fastfx.torch.effects.modules import is_intercepted, stock_effect
 from fastfx.torch.effects.operators import DEQUANTIZES
 from fastfx.torch.effects.rules import Rule, effect_of, union, words
+from fastfx.torch.estimates import estimate
 from fastfx.torch.watching.ambient import computing_constants
 
 CONSTANT_PREFIX: Final = "_FX_CONST_FOLDED_ATTRS"
@@ -40,7 +41,6 @@ _HIGHER_ORDER = words("""cond while_loop map_impl scan associative_scan wrap wra
 _WIDENING = words(
     "to float half bfloat16 double type type_as _to_copy convert_element_type mul sub"
 )
-_ELEMENTWISE = words("add sub mul truediv div pow eq ne lt le gt ge")
 
 
 class TorchDialect(Dialect):
@@ -57,8 +57,6 @@ class TorchDialect(Dialect):
         self.root = root
         self.trainable = trainable
         self.lifted = lifted
-        #: What the user declares pure, for nested graphs.
-        self.pure: Collection[Any] = ()
         self._unknown_code: list[tuple[Any, Any]] = []
         self._hidden_writes: set[Hashable] = set()
         self._attributes: dict[str, Any] = {}
@@ -109,10 +107,6 @@ class TorchDialect(Dialect):
         return tensors.obstacle(tensor)
 
     def exclude_hidden_writes(self, sources: Iterable[Any]) -> bool:
-        """Refuse from now on what unknown code can reach by closure or global, not by argument.
-
-        Return whether any of `sources` is affected, so that the fold must be done again.
-        """
         code = [code for target, code in self._unknown_code if target not in self.pure]
         self._hidden_writes = self.memory_of(tensors.reachable_tensors(code))
         if not self._hidden_writes:
@@ -225,9 +219,7 @@ class TorchDialect(Dialect):
         return target._op if type(target) is OpOverload else super().function(op, target)
 
     def estimate(self, node: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> int | None:
-        if name_of(node.target) in _ELEMENTWISE:
-            return tensors.broadcast_bytes(args)
-        return tensors.result_bytes(self.function(node.op, node.target), args, kwargs)
+        return estimate(name_of(node.target), self.function(node.op, node.target), args, kwargs)
 
     # Size
 
@@ -274,7 +266,13 @@ def runs_its_graph(module: Any) -> bool:
     """Tell whether the `forward` of a GraphModule, of either kind, is its graph and no more."""
     if isinstance(module, GraphModule):
         return type(module).forward is GraphModule.forward
-    return "forward" not in vars(module) and module.graph._codegen._body_transformer is None
+    is_edited = "forward" in vars(module) or module.graph._codegen._body_transformer is not None
+    return not is_edited and not has_own_call(type(module))
+
+
+def has_own_call(kind: type[fx.GraphModule]) -> bool:
+    """The first class is the one that each GraphModule gets for its generated code."""
+    return any("__call__" in vars(base) for base in kind.__mro__[1:] if base is not nn.Module)
 
 
 def constant_names(root: Any, count: int) -> list[str]:

@@ -37,7 +37,8 @@ class Fold:
     """One folding of a model, with all that it assumed. It never changes, so threads share it.
 
     Attributes:
-        obstacle: Why the model has no graph, if so. Then its own `forward` is called.
+        obstacle: Why the model has no graph, if so.
+        is_idle: Whether the model's own `forward` may as well be called.
     """
 
     def __init__(self, model: Any, pattern: Pattern, options: Options, *, escapes: bool) -> None:
@@ -52,8 +53,7 @@ class Fold:
         dialect = WatchingDialect(captured.root, self._guards[-1])
         dialect.outputs_escape = escapes
         folding = options.fold(captured.graph, dialect, keep_sources=True)
-        sources = dialect.tensors_of(folding.sources())
-        watch_bytes = dialect.watch(sources, dialect.tensors_of(folding.copied_sources()))
+        sources, watch_bytes = dialect.watch(folding)
         names = constant_names(captured.root, len(folding.values))
 
         self.root = captured.root
@@ -65,6 +65,7 @@ class Fold:
             self.report = FoldReport(left={"forward": f"it cannot be traced: {self.obstacle}"})
         self.executor = Executor(self.graph, names, function=TorchDialect().function)
         self._trainable = [tensor for tensor in sources if tensor.requires_grad]
+        self.is_idle = bool(self.obstacle) or (captured.root is not model and not folding.changed)
         self._needs_no_grad = captured.needs_no_grad
         self._exposed = dialect.memory_of(sources) if folding.writes_inputs else set()
         if not all(tensor.is_cpu for tensor in sources):
@@ -151,7 +152,7 @@ class Folder:
         if not ambient.is_transformed():
             with ambient.unobserved() if ambient.has_modes() else _AS_IT_IS:
                 fold = self._fold_for((args, kwargs), inputs)
-        if fold is None or fold.obstacle or fold.may_be_changed_through((args, kwargs)):
+        if fold is None or fold.is_idle or fold.may_be_changed_through((args, kwargs)):
             return self.model.forward(*args, **kwargs)
         if self._is_traced:
             return fold.executor.run_flat(fold.root, inputs, fold.values)
@@ -182,7 +183,7 @@ class Folder:
     def _refold(self, key: Any) -> Fold:
         with self._lock:
             kept = [(other, fold) for other, fold in self._folds.items() if fold.is_current()]
-            self._folds = dict(kept[-_MAX_FOLDS:])
+            self._folds = dict(kept[1 - _MAX_FOLDS :])
             if key not in self._folds:
                 fold = Fold(self.model, key[1], self.options, escapes=self._escapes)
                 self._folds = {**self._folds, key: fold}

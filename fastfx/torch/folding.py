@@ -16,7 +16,7 @@ from fastfx.ir.graph import Graph
 from fastfx.ir.module import GraphModule
 from fastfx.passes.folding import SIZE_LIMIT
 from fastfx.passes.report import FoldReport
-from fastfx.torch.dialect import CONSTANT_PREFIX
+from fastfx.torch.dialect import CONSTANT_PREFIX, has_own_call
 from fastfx.torch.folder import Folder
 from fastfx.torch.options import Options
 from fastfx.torch.pickling import Call, exact_reduction, picklable_target
@@ -102,7 +102,7 @@ class Folded:
         if skip and "<" in getattr(skip, "__qualname__", ""):  # Pickle cannot find it by name.
             left = self.report.left
             skip = _Named(frozenset(n.name for n in self.graph.nodes if n.name in left and skip(n)))
-        if isinstance(model, fx.GraphModule):
+        if isinstance(model, fx.GraphModule) and not has_own_call(type(model)):
             model = Call(*exact_reduction(model))
         pure = tuple(map(picklable_target, options.pure))
         return _restore, (_FORMAT, model, skip, pure, options.size_limit)
@@ -167,11 +167,11 @@ def _class_for(original: type) -> type:
     if not issubclass(original, nn.Module):
         return _FoldedGraph
     bases: tuple[type, ...] = (FoldedModule,)
-    if original is not nn.Module and not issubclass(original, fx.GraphModule):
-        bases += (original,)
-    elif any("__call__" in vars(kind) for kind in original.__mro__[1:] if kind is not nn.Module):
-        raise TypeError(f"a {original.__name__} cannot be folded: it has its own __call__")
     members = {"forward": _Forward(original), "__module__": __name__}
+    if not issubclass(original, fx.GraphModule):
+        bases += (original,)
+    elif has_own_call(original):
+        members["__call__"] = lambda self, /, *args, **kwargs: self._folder.model(*args, **kwargs)
     return type(f"Folded{original.__name__}", bases, members)
 
 

@@ -114,7 +114,17 @@ def _trace_with(
                 message = f"this module was frozen for {parameter.name}={parameter.default!r}"
                 check = graph.call_function(same, (node, parameter.default))
                 graph.call_function(torch._assert, (check, message))
+    _protect_augmented_operands(graph)
     return captured
+
+
+def _protect_augmented_operands(graph: Any) -> None:
+    """Generated code spells `iadd` as `a += b`, which rebinds a number for its other users too."""
+    for node in list(graph.nodes):
+        name = getattr(node.target, "__name__", None)
+        if name != "setitem" and name in fx.graph.inplace_methods and len(node.args[0].users) > 1:
+            with graph.inserting_before(node):
+                node.update_arg(0, graph.call_function(operator.getitem, ((node.args[0],), 0)))
 
 
 def _as_attribute(value: Any) -> Any:

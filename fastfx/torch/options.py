@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from fastfx.passes.fold import find_constants
 from fastfx.passes.folding import SIZE_LIMIT, Folding
 from fastfx.torch.dialect import TorchDialect
 
@@ -31,20 +32,15 @@ class Options:
         switches = graph.find_nodes(op="call_function", target=torch._C._set_grad_enabled)
         if any(node.args != (False,) for node in switches):
             dialect.trainable = False
-
-        def run() -> Folding:
-            return Folding(
-                graph,
-                dialect,
-                skip=self.skip if dialect.lifted is None else self._skip_if_unsized,
-                pure=dialect.pure,
-                size_limit=self.size_limit,
-                constant_inputs=dialect.constant_inputs(),
-                **settings,
-            )
-
-        folding = run()
-        return run() if dialect.exclude_hidden_writes(folding.sources()) else folding
+        return find_constants(
+            graph,
+            dialect,
+            skip=self.skip if dialect.lifted is None else self._skip_if_unsized,
+            pure=dialect.pure,
+            size_limit=self.size_limit,
+            constant_inputs=dialect.constant_inputs(),
+            **settings,
+        )
 
     def pure_targets(self) -> list[Any]:
         """Return `pure`, with each form in which a graph may name a custom operator."""

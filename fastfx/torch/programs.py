@@ -50,7 +50,7 @@ def freeze_program(program: ExportedProgram, options: Options, *, copy_weights: 
 
     names = unused_names(weights, len(folding.values))
     graph = to_fx(folding.remaining_graph(names))
-    specs = _lift(graph, names, signature.input_specs, keep=updated)
+    specs = _new_inputs(graph, names, signature.input_specs, keep=updated)
     weights.update(zip(names, (value.detach() for value in folding.values), strict=True))
     weights = {spec.target: weights[spec.target] for spec in specs if spec.target in weights}
     if copy_weights:
@@ -79,7 +79,18 @@ def freeze_file(src: str | os.PathLike[str], dst: str | os.PathLike[str]) -> Fol
     return frozen.report
 
 
-def _lift(
+def lift_constants(graph: fx.Graph, names: list[str], after: fx.Node | None) -> list[fx.Node]:
+    """Turn the reads of some attributes into placeholders, after a node or at the start."""
+    reads = {node.target: node for node in graph.find_nodes(op="get_attr")}
+    lifted = [reads[name] for name in names]
+    for previous, node in zip([after or graph._root, *lifted], lifted, strict=False):
+        node.op, node.target = "placeholder", node.name
+        if previous.next is not node:
+            previous.append(node)
+    return lifted
+
+
+def _new_inputs(
     graph: fx.Graph, names: list[str], old_specs: list[InputSpec], keep: set[Any]
 ) -> list[InputSpec]:
     """Turn the constants into placeholders, drop unused weights, and return the new signature."""
@@ -91,17 +102,10 @@ def _lift(
             specs[node] = copy.copy(spec)
     # Buffers come after parameters, and before every other kind of input but tokens.
     early = (InputKind.TOKEN, InputKind.PARAMETER, InputKind.BUFFER)
-    boundary = next(n for n in graph.nodes if n not in specs or specs[n].kind not in early)
-    constants = set(names)
-    for node in graph.find_nodes(op="get_attr"):
-        if node.target in constants:
-            specs[node] = InputSpec(InputKind.BUFFER, TensorArgument(node.name), node.target, True)
-            node.op, node.target = "placeholder", node.name
-            node.meta = {"val": node.meta["val"]}
-            if node is boundary:
-                boundary = node.next
-            else:
-                boundary.prepend(node)
+    last = next((node for node in reversed(specs) if specs[node].kind in early), None)
+    for node, name in zip(lift_constants(graph, names, after=last), names, strict=True):
+        specs[node] = InputSpec(InputKind.BUFFER, TensorArgument(node.name), name, True)
+        node.meta = {"val": node.meta["val"]}
     return [specs[node] for node in graph.nodes if node.op == "placeholder"]
 
 

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import gc
-import math
-from collections.abc import Callable, Hashable
-from itertools import zip_longest
+from collections.abc import Hashable
 from types import FrameType, FunctionType, ModuleType
 from typing import Any
 
@@ -18,8 +16,6 @@ IMMUTABLE = (torch.dtype, torch.device, torch.layout, torch.memory_format, torch
 SCALARS = frozenset([bool, int, float, complex, str, bytes, type(None), *IMMUTABLE])
 
 _ELSEWHERE = "memory that PyTorch did not allocate"
-_WIDEST_ITEM = 16
-_NEGLIGIBLE = 1 << 20
 
 # Unlike `data_ptr`, this does not count as a write.
 _data_address = torch._C._data_address  # type: ignore[attr-defined]
@@ -37,6 +33,8 @@ def obstacle(tensor: Tensor) -> str | None:
         return "it reads a meta tensor, which has no values"
     if tensor.is_quantized:
         return "it reads a quantized weight, which is stored small on purpose"
+    if not tensor.untyped_storage().nbytes() and tensor.numel():
+        return "it reads a weight whose memory has been released"
     return None
 
 
@@ -94,10 +92,17 @@ def memory_keys(tensor: Tensor) -> tuple[Hashable, ...]:
     """Name a tensor's memory, so that tensors which may overlap have a key in common."""
     if not torch._C._has_storage(tensor) or _is_wrapper(tensor):
         return (id(tensor), _ELSEWHERE)
-    storage = tensor.untyped_storage()
+    storage = _storage_of(tensor)
     address = _data_address(tensor) or id(storage)
     # Storages made from arrays or files can overlap without starting at the same address.
     return (address,) if storage.resizable() else (address, _ELSEWHERE)
+
+
+def _storage_of(tensor: Tensor) -> torch.UntypedStorage:
+    if type(tensor) is Tensor or type(tensor) is nn.Parameter:
+        return tensor.untyped_storage()
+    with torch._C.DisableTorchFunctionSubclass():  # An uninitialized parameter refuses to say.
+        return tensor.untyped_storage()
 
 
 def _is_wrapper(tensor: Tensor) -> bool:
@@ -132,43 +137,6 @@ def is_view(value: Any, base: Any) -> bool:
         return _is_alias_of(value, base)
     views, bases = tensors_in(value), tensors_in(base)
     return bool(views) and all(any(_is_alias_of(view, other) for other in bases) for view in views)
-
-
-def broadcast_bytes(args: tuple[Any, ...]) -> int:
-    """Return the size of an element-wise result."""
-    tensors = [value for value in args if isinstance(value, Tensor)]
-    axes = zip_longest(*(reversed(tensor.shape) for tensor in tensors), fillvalue=1)
-    return math.prod(map(max, axes)) * max((tensor.itemsize for tensor in tensors), default=0)
-
-
-def result_bytes(function: Callable[..., Any], args: tuple[Any, ...], kwargs: Any) -> int | None:
-    """Return the size that a call's result would have if dense, without computing it."""
-    bound = _WIDEST_ITEM * _extent((args, tuple(kwargs.values())))
-    if bound <= _NEGLIGIBLE:
-        return 0
-    args, kwargs = fx.node.map_aggregate((args, kwargs), _without_data)
-    if "device" in kwargs:
-        kwargs = {**kwargs, "device": "meta"}
-    try:
-        with torch.device("meta"):
-            return sum(tensor.nbytes for tensor in tensors_in(function(*args, **kwargs)))
-    except Exception:  # The size depends on values, or the real call will fail and say why.
-        return None
-
-
-def _extent(value: Any) -> float:
-    """Multiply all that could be a size, which bounds the elements of a result made from them."""
-    if isinstance(value, Tensor):
-        return max(value.numel(), 1)
-    if isinstance(value, tuple | list):
-        return math.prod(map(_extent, value))
-    return max(abs(value), 1) if isinstance(value, int) else 1
-
-
-def _without_data(value: Any) -> Any:
-    if isinstance(value, Tensor):
-        return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device="meta")
-    return value
 
 
 def exact_copies(originals: list[Tensor]) -> dict[int, Any]:

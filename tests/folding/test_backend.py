@@ -33,7 +33,8 @@ def test_the_same_rules_apply(name):
     assert_same(history(compiled(copy.deepcopy(original)), X), history(original, X))
 
 
-@pytest.mark.parametrize("change", [name for name in CHANGES if "hook" not in name])
+# Dynamo itself ignores hooks that are added later, and its guards forbid swapping a tensor.
+@pytest.mark.parametrize("change", sorted(CHANGES.keys() - {"hook", "root hook", "swap_tensors"}))
 def test_constants_are_redone_when_weights_change(change):
     def outcome(called, module):
         torch.manual_seed(1)
@@ -65,13 +66,13 @@ def test_the_next_backend_gets_a_merged_pruned_and_folded_graph():
 
     seen = []
 
-    def record(module, inputs, options):
-        seen.extend([options, *(node.name for node in module.graph.nodes if "call" in node.op)])
+    def record(module, inputs):
+        seen.extend(node.name for node in module.graph.nodes if "call" in node.op)
         return module.forward
 
     original = model(forward, w=weight(4, 4))
-    assert_same(compiled(original, backend=record, backend_options=1)(X), original(X))
-    assert seen == [1, "sin", "mul", "add", "add_1"]
+    assert_same(compiled(original, backend=record)(X), original(X))
+    assert seen == ["sin", "mul", "add", "add_1"]
 
 
 @pytest.mark.parametrize("then", [None, "aot_eager"])

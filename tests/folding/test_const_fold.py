@@ -67,13 +67,16 @@ def test_it_can_be_built_by_hand_from_two_graphs():
     root = model(None, w=weight(4, 4), constant=nn.Parameter())
     constant, graph = fx.Graph(), fx.Graph()
     constant.output(constant.call_function(torch.exp, (constant.get_attr("w"),)))
-    graph.output(graph.call_function(torch.add, (graph.placeholder("x"), graph.get_attr("constant"))))
+    graph.output(
+        graph.call_function(torch.add, (graph.placeholder("x"), graph.get_attr("constant")))
+    )
     assert_same(fastfx.FoldedGraphModule(root, graph, constant, "constant")(X), X + root.w.exp())
 
 
+@pytest.mark.parametrize("name", ["chain", "signed zeros"])
 @torch.no_grad()
-def test_it_can_be_compiled_and_exported():
-    original = Squared()
+def test_it_can_be_compiled_and_exported(name):
+    original = build(PROGRAMS[name])
     folded = fastfx.split_const_subgraphs(original)
     assert_same(torch.compile(folded, backend="eager")(X), original(X))
     assert_same(torch.export.export(folded, (X,)).module()(X), original(X))

@@ -71,7 +71,9 @@ def program(seed):
     return fx.GraphModule(root.requires_grad_(False), graph)
 
 
-@pytest.mark.parametrize("fold", [fastfx.fold_constants, fastfx.freeze, fastfx.split_const_subgraphs])
+@pytest.mark.parametrize(
+    "fold", [fastfx.fold_constants, fastfx.freeze, fastfx.split_const_subgraphs]
+)
 def test_random_programs(fold):
     folded_nodes = 0
     for seed in range(150):

@@ -51,6 +51,12 @@ def write_argument(self, x):
     return x.sum()
 
 
+def augment_number(self, x):
+    rows = more = x.size(0)
+    more += 1
+    return x * rows + more
+
+
 def returned_twice(self, x):
     start = self.w * 2
     return x, start, start
@@ -87,6 +93,7 @@ PROGRAMS = {
         function.__name__: function
         for function in (
             accumulate,
+            augment_number,
             write_then_read,
             read_then_write,
             write_argument,
@@ -182,6 +189,14 @@ def test_nothing_folds_after_the_graph_changes_a_setting():
 def test_one_tensor_is_not_taken_for_a_list_that_plus_would_hand_out():
     module = build(lambda self, x: x * self.w.max() + torch.where(self.w > 0, self.w, 0))
     assert compute_nodes(fastfx.fold_constants(module)) == 2
+
+
+@pytest.mark.parametrize("fill", [torch.zeros, torch.ops.aten.zeros, torch.ops.aten.zeros.default])
+def test_a_huge_fill_is_not_even_computed(fill):
+    graph = fx.Graph()
+    huge = graph.call_function(fill, ([1 << 20, 1 << 20],))
+    graph.output(graph.call_function(torch.add, (graph.placeholder("x"), huge)))
+    assert "raised" not in fastfx.fold_constants(fx.GraphModule({}, graph)).report.left[huge.name]
 
 
 def test_symbolic_shapes_stay_symbolic():

@@ -251,6 +251,14 @@ def test_weight_normalization_folds(normalize):
     assert isinstance(folded, nn.Sequential) and folded[1] is module[1]
 
 
+@torch.no_grad()
+def test_a_lazy_layer():
+    module = build(lambda self, x: self.layer(x) + self.w.exp(), layer=nn.LazyLinear(4))
+    folded = fastfx.fold_constants(module)
+    assert_same(folded(X), module(X))
+    assert "exp" not in operators_run(folded, X)
+
+
 def test_tracing_leaves_everything_as_it_was():
     module = build(lambda self, x: unpack(self, x) + self.steps.add_(1), steps=torch.zeros(1))
     before = (dict(vars(module)), dict(globals()), math.sqrt, nn.Module.__call__)

@@ -10,7 +10,7 @@ import torch
 from torch._ops import OpOverload, OpOverloadPacket
 
 from fastfx.passes.dialect import ALL, CHECK, UNKNOWN, Effect
-from fastfx.torch.effects.rules import Parameter, Rule, any_of, on_input, refine, union
+from fastfx.torch.effects.rules import Parameter, Rule, any_of, on_input, refine, union, words
 
 OUT = Effect(aliases=("out",), writes=("out",))
 RETURNS_ANY_INPUT = Effect(aliases=ALL)
@@ -18,6 +18,8 @@ GROWS = Effect(grows=True)
 UNINITIALIZED = Effect(unfoldable="its memory is uninitialized")
 DEQUANTIZES = Effect(unfoldable="it dequantizes a weight, which is stored small on purpose")
 IDENTITY_BOUND = Effect(unfoldable="it reads more of a tensor than its value")
+
+REPEATING = words("expand broadcast_to repeat tile outer ger kron one_hot diag diag_embed")
 
 # Namespaces whose operators are functions of their arguments, unless tagged otherwise.
 _TRANSPARENT = {"aten", "prims", "quantized_decomposed"}
@@ -44,10 +46,9 @@ _UNDECLARED = {
         """atleast_1d atleast_2d atleast_3d broadcast_tensors meshgrid align_tensors _to_cpu
         sparse_coo_tensor sparse_compressed_tensor sparse_csr_tensor sparse_csc_tensor
         sparse_bsr_tensor sparse_bsc_tensor _sparse_coo_tensor_unsafe histogramdd
-        _sparse_coo_tensor_with_dims_and_tensors _pad_packed_sequence""",
+        _sparse_coo_tensor_with_dims_and_tensors _pad_packed_sequence cartesian_prod""",
         RETURNS_ANY_INPUT,
     ),
-    **each("cartesian_prod", union(RETURNS_ANY_INPUT, GROWS)),
     **each("nonzero", Effect(container=True)),
     **each("set_ set_data", Effect(aliases=ALL, writes=ALL)),
     **each(
@@ -60,11 +61,7 @@ _UNDECLARED = {
         retains_grad is_inference is_pinned""",
         IDENTITY_BOUND,
     ),
-    **each(
-        """expand broadcast_to repeat tile outer ger kron mm bmm matmul embedding
-        constant_pad_nd pad one_hot diag diag_embed index index_select""",
-        GROWS,
-    ),
+    **dict.fromkeys(REPEATING, GROWS),
     **each("_backward retain_grad record_stream from_file _print _make_dep_token", UNKNOWN),
 }
 _CHECKS = ("_assert", "_functional_assert", "sym_constrain_range", "_linalg_check", "_validate")

@@ -77,6 +77,7 @@ class Audit:
 
     Attributes:
         tensors: The tensors that the code can reach, by id.
+        stale_tensors: The ids of those that a hook replaces on each call.
         interceptions: The globals for which the tracer must stand in, as (namespace, name).
         reads_grad_mode: The code asks about the grad mode or sets it.
         tests_none: The code asks whether some value is None.
@@ -84,6 +85,7 @@ class Audit:
 
     def __init__(self, guard: Guard) -> None:
         self.tensors: dict[int, Tensor] = {}
+        self.stale_tensors: set[int] = set()
         self.interceptions: list[tuple[dict[str, Any], str]] = []
         self.reads_grad_mode = self.tests_none = False
         self._guard = guard
@@ -189,7 +191,9 @@ class Audit:
             self._guard.hold(namespace, name)
         value = namespace.get(name, getattr(builtins, name, None))
         if isinstance(value, ModuleType) and attributes:
-            getattr(value, attributes[0], None)  # Some modules make a member on first use.
+            # Some modules make a member on first use, and some on every use.
+            if getattr(value, attributes[0], None) is not vars(value).get(attributes[0]):
+                raise Untraceable(f"it reads {name}.{attributes[0]}, which cannot be watched")
             self._visit_global(vars(value), attributes[0], attributes[1:])
         elif name not in namespace and name in INTERCEPTED_BUILTINS:
             self.interceptions.append((namespace, name))
@@ -241,6 +245,7 @@ class Audit:
         # These hooks store their result on the module before each call.
         rewritten = {hook.name for hook in hooks if isinstance(hook, WeightNorm)}
         if rewritten:
+            self.stale_tensors.update(id(members[name]) for name in rewritten)
             for name in members.keys() - rewritten:
                 self._guard.hold(members, name)
         else:

@@ -135,6 +135,8 @@ class Tracer(TorchFunctionMode):
 
     def _read(self, tensor: Tensor) -> Any:
         key = id(tensor)
+        if key in self.audit.stale_tensors:
+            raise Untraceable("it reads a weight that a hook replaces on each call")
         if key not in self._paths:
             if key not in self.audit.tensors:
                 raise Untraceable("it makes a tensor in a way that cannot be traced")

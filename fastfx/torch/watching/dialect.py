@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from fastfx.passes.folding import Folding
 from fastfx.torch import tensors
 from fastfx.torch.dialect import TorchDialect, name_of
 from fastfx.torch.effects.modules import HOOKS
@@ -79,21 +80,29 @@ class WatchingDialect(TorchDialect):
 
         return call
 
-    def tensors_of(self, sources: Iterable[Any]) -> list[Tensor]:
-        """Return the distinct tensors that some source nodes read."""
-        held = (tensor for node in sources for tensor in tensors.tensors_in(self.source(node)))
-        return list(
-            {id(tensor): tensor for tensor in held if not tensors.obstacle(tensor)}.values()
-        )
+    def explain(self, error: Exception) -> str:
+        return str(error) if isinstance(error, Unwatchable) else super().explain(error)
 
-    def watch(self, viewed: Iterable[Tensor], copied: Iterable[Tensor]) -> int:
-        """Watch the layout of some tensors and the contents of others. Return the bytes taken."""
-        for tensor in viewed:
-            self._stamp(tensor)
-        return sum(
-            watch_contents(self._stamp(tensor), tensor, sealed=self._admit(tensor))
-            for tensor in copied
-        )
+    def watch(self, folding: Folding) -> tuple[list[Tensor], int]:
+        """Watch what a fold read. Return those tensors, and the bytes that watching them takes."""
+        copied = set(folding.copied_sources())
+        watched: dict[int, Tensor] = {}
+        compared: set[int] = set()
+        taken = 0
+        for node in folding.sources():
+            for tensor in self._dense_tensors(self.source(node)):
+                stamp, watched[id(tensor)] = self._stamp(tensor), tensor
+                if node in copied and id(tensor) not in compared:
+                    compared.add(id(tensor))
+                    taken += watch_contents(stamp, tensor, sealed=self._admit(tensor))
+        return list(watched.values()), taken
+
+    @staticmethod
+    def _dense_tensors(source: Any) -> list[Tensor]:
+        """A tensor that was loaded is dense, but a nested graph may hold others that it ignores."""
+        if isinstance(source, Tensor):
+            return [source]
+        return [tensor for tensor in tensors.tensors_in(source) if not tensors.obstacle(tensor)]
 
     def _stamp(self, tensor: Tensor) -> Stamp:
         stamp = self._stamps.get(id(tensor))
@@ -112,7 +121,7 @@ class WatchingDialect(TorchDialect):
         return sealable
 
     def _admit_all(self, holder: Any) -> bool:
-        held = [tensor for tensor in tensors.tensors_in(holder) if not tensors.obstacle(tensor)]
+        held = self._dense_tensors(holder)
         return all([self._admit(tensor) for tensor in held])  # noqa: C419 - each must be admitted
 
 

@@ -13,14 +13,15 @@ from torch import Tensor
 cdef object ABSENT = object()
 
 
-cdef Py_ssize_t span_of(tensor) except -1:
-    """Return the bytes from a tensor's first element to the end of its last."""
-    cdef Py_ssize_t size, stride, last = 0
-    for size, stride in zip(tensor.shape, tensor.stride()):
+cdef Py_ssize_t span_of(shape, strides) except -1:
+    """Return the number of elements from a tensor's first to its last."""
+    cdef Py_ssize_t axis, size, last = 0
+    for axis in range(len(shape)):
+        size = shape[axis]
         if size == 0:
             return 0
-        last += (size - 1) * stride
-    return (last + 1) * <Py_ssize_t>tensor.itemsize
+        last += (size - 1) * <Py_ssize_t>strides[axis]
+    return last + 1
 
 
 cdef class Stamp:
@@ -52,8 +53,9 @@ cdef class Stamp:
 
     def copy_contents(self, tensor):
         """Remember the bytes of the stamped CPU tensor, and return how many there are."""
-        cdef Py_ssize_t span = span_of(tensor)
-        cdef Py_ssize_t start = tensor.storage_offset() * tensor.itemsize
+        cdef Py_ssize_t itemsize = self.dtype.itemsize
+        cdef Py_ssize_t span = span_of(self.shape, self.strides) * itemsize
+        cdef Py_ssize_t start = <Py_ssize_t>tensor.storage_offset() * itemsize
         if not (self.has_layout(tensor) and tensor.is_cpu):
             raise ValueError("only the stamped tensor can be copied, and only on the CPU")
         # A storage that was resized away has no contents, and any call that reads it fails.
