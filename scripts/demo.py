@@ -1,0 +1,105 @@
+"""Fold an exported Llama with seeded weights, beside PyTorch's two folders."""
+
+import argparse
+import gc
+import sys
+import time
+import warnings
+from collections.abc import Callable
+
+import torch
+from torch import fx, nn
+from torch._inductor.constant_folding import constant_fold
+from torch.fx.experimental.const_fold import split_const_subgraphs
+from transformers import LlamaConfig, LlamaModel
+
+import fastfx
+
+ROUNDS = 3
+
+
+def by_splitting(module: fx.GraphModule) -> nn.Module:
+    folded = split_const_subgraphs(module)
+    folded.run_folding()
+    return folded
+
+
+def by_inductor(module: fx.GraphModule) -> nn.Module:
+    constant_fold(module)
+    return module
+
+
+FOLDERS: dict[str, Callable[[fx.GraphModule], nn.Module]] = {
+    "fastfx.fold_constants": fastfx.fold_constants,
+    "torch split_const_subgraphs": by_splitting,
+    "Inductor constant_fold": by_inductor,
+}
+
+
+def llama(layers: int) -> nn.Module:
+    torch.manual_seed(0)
+    config = LlamaConfig(
+        hidden_size=128,
+        intermediate_size=256,
+        num_hidden_layers=layers,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        vocab_size=1024,
+        use_cache=False,
+    )
+    return LlamaModel(config).eval()
+
+
+def best_of(
+    fold: Callable[[fx.GraphModule], nn.Module], program: torch.export.ExportedProgram
+) -> tuple[float, nn.Module]:
+    """Return a folder's best time, and its result. Each round gets a module of its own."""
+    times = []
+    for _ in range(ROUNDS):
+        module = program.module()
+        gc.collect()
+        start = time.perf_counter()
+        folded = fold(module)
+        times.append(time.perf_counter() - start)
+    return min(times), folded
+
+
+def compute_nodes(module: nn.Module) -> int:
+    return sum(node.op.startswith("call") for node in module.graph.nodes)
+
+
+@torch.no_grad()
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--layers", type=int, default=8)
+    layers = parser.parse_args().layers
+    warnings.simplefilter("ignore")
+
+    print(f"Exporting a Llama of {layers} layers with torch {torch.__version__}...", flush=True)
+    model, ids = llama(layers), torch.randint(1024, (1, 32))
+    program = torch.export.export(model, (ids,)).run_decompositions()
+    original = program.module()
+    expected = original(ids)[0]
+    print(f"It has {compute_nodes(original):,} compute nodes.\n")
+
+    results = {name: best_of(fold, program) for name, fold in FOLDERS.items()}
+    our_seconds, ours = results["fastfx.fold_constants"]
+    print(f"{'':28}{'time':>10}{'vs fastfx':>11}{'nodes left':>12}  output")
+    for name, (seconds, folded) in results.items():
+        is_equal = torch.equal(folded(ids)[0], expected)
+        print(
+            f"{name:28}{seconds * 1e3:7.1f} ms{seconds / our_seconds:10.1f}x"
+            f"{compute_nodes(folded):12,}  {'bit-equal' if is_equal else 'DIFFERENT'}"
+        )
+    print(f"\n{ours.report}\n")
+
+    holds = torch.equal(ours(ids)[0], expected)
+    for tensor in (*ours.parameters(), *ours.buffers()):
+        tensor.data.mul_(0.5)
+    follows = torch.equal(ours(ids)[0], program.module()(ids)[0])
+    print(f"After halving every weight through .data: {'bit-equal' if follows else 'DIFFERENT'}")
+    return 0 if holds and follows else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
