@@ -68,6 +68,42 @@ def test_graph_metadata_and_scopes(off_and_on):
     assert stock == fast
 
 
+class Tangled(nn.Module):
+    """Its weights have several names, and it moves one while it is traced."""
+
+    def __init__(self, inner_class):
+        super().__init__()
+        self.register_module("missing", None)
+        self.first = inner_class(Block())
+        self.second = Block()
+        self.second.gain, self.second.bias = self.first[0].gain, self.first[0].bias
+        self.second.alias = self.first
+        self.first[0].register_parameter("unset", None)
+
+    def forward(self, x):
+        x = self.second(x)
+        self._parameters["moved"] = self.second._parameters["gain"]
+        return self.second(x)
+
+
+class Renaming(nn.Sequential):
+    def named_modules(self, memo=None, prefix="", remove_duplicate=True):
+        return super().named_modules(memo, "second.alias", remove_duplicate)
+
+
+@pytest.mark.parametrize("option", [None, "proxy_buffer_attributes", "param_shapes_constant"])
+@pytest.mark.parametrize("inner_class", [nn.Sequential, Renaming])
+def test_weights_get_their_first_name(off_and_on, inner_class, option):
+    def trace():
+        tracer = fx.Tracer()
+        if option:
+            setattr(tracer, option, True)
+        return str(tracer.trace(Tangled(inner_class)))
+
+    stock, fast = off_and_on(trace)
+    assert stock == fast and "target=moved" in fast
+
+
 def test_ordinary_calls_are_not_handed_over(installed):
     def count():
         return {name: n for name, n in dropin.status().handovers.items() if ".proxy." in name}

@@ -1,7 +1,7 @@
 """The operands of a traced call: turning them into a node's arguments, and finding their tracer.
 
-Only proxies, scalars and the built-in containers are handled here. Tensors, modules, named tuples
-and the rest go to the tracer's own `create_arg`.
+Proxies, scalars, built-in containers and weights are handled here. Other tensors, modules, named
+tuples and the rest go to the tracer's own `create_arg`.
 """
 
 import torch
@@ -11,6 +11,7 @@ from torch.utils._pytree import SUPPORTED_NODES
 
 from cpython.object cimport Py_TYPE
 
+from fastfx.torch.dropin.members cimport buffer_name, parameter_name
 from fastfx.torch.dropin.originals cimport Original, original, overrides, version_tag
 
 cdef extern from "Python.h":
@@ -37,6 +38,7 @@ cdef dict KINDS = {
     immutable_dict: DICT,
     slice: SLICE,
 }
+cdef tuple WEIGHT_TYPES = (torch.nn.Parameter, torch.Tensor)
 cdef dict HANDLERS = upstream._create_arg_bypass
 cdef dict stock_handlers = {}
 cdef unsigned int plain_class_tag = 0
@@ -119,6 +121,13 @@ cdef convert(tracer, value):
 cdef create_arg(Original stock, tracer, value):
     if convertible_kind(value) != OTHER and is_plain(tracer):
         return convert(tracer, value)
+    if stock is not BASE and type(value) in WEIGHT_TYPES and is_plain(tracer):
+        if isinstance(value, torch.nn.Parameter):
+            name = parameter_name(tracer.root, value)
+        else:
+            name = buffer_name(tracer.root, value)
+        if name is not None:
+            return tracer.create_node("get_attr", name, (), {})
     return stock.hand_over()(tracer, value)
 
 

@@ -1,7 +1,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from torch.fx import Node, Proxy
+from torch.fx import Node, Proxy, Tracer
 from torch.fx.node import Target
 from torch.fx.proxy import TracerBase
 
@@ -12,6 +12,9 @@ def torch_function(
     args: tuple[Any, ...] | None = None,
     kwargs: dict[str, Any] | None = None,
 ) -> Proxy: ...
+def module_attribute(
+    self: Tracer, attr: str, attr_val: Any, parameter_proxy_cache: dict[str, Proxy]
+) -> Any: ...
 def create_proxy(
     self: TracerBase,
     kind: str,

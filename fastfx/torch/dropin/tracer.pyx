@@ -14,13 +14,16 @@ from torch.fx import proxy as upstream
 from torch.fx import traceback as context
 from torch.utils._traceback import CapturedTraceback
 
+from fastfx.torch.dropin.members cimport buffer_name, parameter_name
 from fastfx.torch.dropin.operands cimport records_whole_stack, sole_tracer
 from fastfx.torch.dropin.originals cimport Guard, Original, original
 
 cdef Original CREATE_NODE = original("torch.fx.proxy:TracerBase.create_node")
 cdef Original CREATE_PROXY = original("torch.fx.proxy:TracerBase.create_proxy")
 cdef Original TORCH_FUNCTION = original("torch.fx.proxy:Proxy.__torch_function__")
+cdef Original GETATTR = original("torch.fx._symbolic_trace:Tracer.getattr")
 cdef Original IS_METHOD = original("torch.overrides:is_tensor_method_or_property")
+cdef Guard PLAIN_PROXIES = Guard("torch.fx.proxy:TracerBase.create_proxy")
 cdef Guard PLAIN_FILTER = Guard("torch.fx.proxy:TracerBase._filter_traceback_frames")
 
 cdef tuple RARE_CALLEES = (torch._C.ScriptMethod, torch._ops.HigherOrderOperator)
@@ -43,6 +46,20 @@ cdef bint is_tensor_method(callee) except -1:
     ask = torch.overrides.is_tensor_method_or_property
     # The wrapper saves and restores the warning filters, which costs more than making a node.
     return (ask.__wrapped__ if ask is IS_METHOD.function else ask)(callee)
+
+
+def module_attribute(self, attr, attr_val, parameter_proxy_cache):
+    if isinstance(attr_val, torch.nn.Parameter):
+        name = parameter_name(self.root, attr_val)
+    elif self.proxy_buffer_attributes and isinstance(attr_val, torch.Tensor):
+        name = buffer_name(self.root, attr_val)
+    else:
+        return attr_val
+    if name is None or self.param_shapes_constant or not PLAIN_PROXIES.holds(self):
+        return GETATTR.hand_over()(self, attr, attr_val, parameter_proxy_cache)
+    if name not in parameter_proxy_cache:
+        parameter_proxy_cache[name] = self.create_proxy("get_attr", name, (), {})
+    return parameter_proxy_cache[name]
 
 
 def create_proxy(

@@ -14,6 +14,7 @@ def _apply(patch: Patch) -> None:
     patch.method(Tracer, "create_arg", operands.tracer_create_arg)
     patch.method(TracerBase, "create_node", tracer.create_node)
     patch.method(TracerBase, "create_proxy", tracer.create_proxy)
+    patch.method(Tracer, "getattr", tracer.module_attribute)
     patch.method(Proxy, "__torch_function__", tracer.torch_function)
 
 
@@ -38,7 +39,13 @@ PARTS = [
                 "_create_arg_bypass",
                 "_create_arg_dict",
             ],
-            "torch.fx._symbolic_trace": ["Tracer.create_arg"],
+            "torch.fx._symbolic_trace": ["Tracer.create_arg", "Tracer.getattr"],
+            "torch.nn.modules.module": [
+                "Module.named_parameters",
+                "Module.named_buffers",
+                "Module.named_modules",
+                "Module._named_members",
+            ],
             "torch.overrides": ["is_tensor_method_or_property", "get_overridable_functions"],
             "torch.utils._traceback": [
                 "CapturedTraceback.extract",
