@@ -49,24 +49,29 @@ cdef class Matcher:
         """
         cdef list searches = [(anchor, self._candidates(anchor, nodes)) for anchor in anchors]
         searches = [search for search in searches if search[1]]
-        if searches:
-            # Reading an attribute can fail, and a candidate that is ruled out early would hide it.
-            narrow = not self.any_literal and not any(
-                node.op == "get_attr" for node in anchors[0].graph.nodes
-            )
-            yield from self._extend(searches, 0, narrow)
-
-    def _extend(self, list searches, Py_ssize_t depth, bint narrow):
-        cdef Py_ssize_t size = len(self.bound)
-        anchor, candidates = searches[depth]
-        for node in self._nearby(anchor, candidates) if narrow and depth else candidates:
+        if not searches:
+            return
+        # Reading an attribute can fail, and a candidate that is ruled out early would hide it.
+        narrow = not self.any_literal and all(
+            [node.op != "get_attr" for node in anchors[0].graph.nodes]
+        )
+        # For each anchor under way: its untried candidates, and the size of the match without it.
+        cdef list trials = [(iter(searches[0][1]), 0)]
+        while trials:
             PyErr_CheckSignals()
-            if self._bind(anchor, node):
-                if depth + 1 == len(searches):
-                    yield self.bound.copy()
-                else:
-                    yield from self._extend(searches, depth + 1, narrow)
+            untried, size = trials[-1]
             self._unbind_beyond(size)
+            node = next(untried, None)
+            if node is None:
+                trials.pop()
+            elif not self._bind(searches[len(trials) - 1][0], node):
+                continue
+            elif len(trials) == len(searches):
+                yield self.bound.copy()
+            else:
+                anchor, candidates = searches[len(trials)]
+                nearby = self._nearby(anchor, candidates) if narrow else candidates
+                trials.append((iter(nearby), len(self.bound)))
 
     cdef dict _candidates(self, anchor, list nodes):
         """The nodes that resemble `anchor`, each with its place among them."""

@@ -139,7 +139,7 @@ cpdef str flat_name(str path):
 def dependency_order(pieces):
     """Connected pieces in an order in which they can run: always the last one to become ready."""
     cdef Piece piece, dependent
-    cdef dict waiting = {piece: piece.dependency_count for piece in pieces}
+    cdef dict waiting = {each: (<Piece?>each).dependency_count for each in pieces}
     cdef list ready = [piece for piece in waiting if not piece.dependency_count], order = []
     while ready:
         piece = ready.pop()

@@ -119,7 +119,7 @@ def test_fusing_arbitrary_partitions():
         module = random_module(rng, 12)
         calls = [node for node in module.graph.nodes if node.op in CALLS]
         rng.shuffle(calls)
-        partitions = [dict.fromkeys(calls[:3]), dict.fromkeys(calls[rng.choice([2, 3, 3]) : 5])]
+        partitions = [dict.fromkeys(calls[:3]), calls[rng.choice([2, 3, 3]) : 5]]
         fuser_utils.fuse_by_partitions(module, partitions, always_return_tuple=rng.random() < 0.5)
         return describe(module)
 

@@ -181,3 +181,42 @@ def test_pytree_specs_read_in_the_partition(inside):
         return private(module, None, lambda node: 0, read_pytree_specs_in_partition=inside).code
 
     assert ("submod_0()" in assert_same(scenario)[0]) == inside
+
+
+class Modes(nn.Module):
+    def forward(self, x):
+        with torch.no_grad():
+            y = x.sin()
+        with torch.autocast("cpu"):
+            y = y @ x
+        return y.float() + x
+
+
+def test_export_splits_off_its_regions():
+    def scenario(rng):
+        program = torch.export.export(Modes(), (torch.ones(2, 2),))
+        return [each.code for each in program.graph_module.modules()]
+
+    [code] = assert_same(scenario)
+    assert "wrap_with_set_grad_enabled" in code[0] and "wrap_with_autocast" in code[0]
+
+
+def test_a_graph_from_dynamo_with_dynamic_shapes():
+    def function(x):
+        return (x.sin() @ x.T).relu().view(x.shape[0] * x.shape[0]) + 1
+
+    def scenario(rng):
+        splits = []
+
+        def backend(module, inputs):
+            numbers = {node: index // 2 for index, node in enumerate(module.graph.nodes)}
+            splits.append(split_module(module, None, numbers.get, keep_original_order=True))
+            return splits[0]
+
+        torch.compiler.reset()
+        result = torch.compile(function, backend=backend, dynamic=True)(torch.ones(3, 4))
+        return result.tolist(), [each.code for each in splits[0].modules()]
+
+    [(result, code)] = assert_same(scenario)
+    assert result == function(torch.ones(3, 4)).tolist()
+    assert "torch.SymInt" in code[-1]

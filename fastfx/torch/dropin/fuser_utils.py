@@ -32,30 +32,28 @@ def fuse_by_partitions(
         and _PLAIN.holds(gm)
         and gm.graph.owning_module is gm
         and type(partitions) is list
-        and all(type(partition) is dict and partition for partition in partitions)
+        and all(type(partition) in (dict, list) and partition for partition in partitions)
         and users.mirrors_inputs()
         and can_fuse(users, partitions)
     ):
         return _FUSE(gm, partitions, prefix, always_return_tuple)
     for number, partition in enumerate(partitions):
-        _fuse(gm, users, partition, prefix + str(number), always_return_tuple)
+        _fuse(gm, users, list(partition), prefix + str(number), always_return_tuple)
     tools_common.stable_topological_sort(gm)
     gm.graph.lint()
     return gm
 
 
-def _fuse(
-    gm: GraphModule, before: Users, partition: dict[Node, Any], name: str, as_tuple: bool
-) -> None:
+def _fuse(gm: GraphModule, before: Users, nodes: list[Node], name: str, as_tuple: bool) -> None:
     """Replace the nodes of one partition with a call to a new submodule."""
-    nodes = list(partition)
+    members = set(nodes)
     sources = _read_before_made(nodes)
-    if not partition.keys().isdisjoint(sources):
+    if not members.isdisjoint(sources):
         nodes = upstream.topo_sort(nodes)
         sources = _read_before_made(nodes)
 
-    graph, copies = Graph(), _Copies()
-    copies.graph = graph
+    graph = Graph()
+    copies = _Copies(graph)
     if _INPUTS_COME_FIRST:
         if all(source.op == "placeholder" for source in sources):
             sources.sort(key=before.position)
@@ -63,9 +61,8 @@ def _fuse(
             copies.add_input(source)
     for node in nodes:
         copies[node] = graph.node_copy(node, copies.__getitem__)
-    inputs = tuple([node for node in copies if node not in partition])
-    members = partition.keys()
-    outputs = tuple([node for node in nodes if not node.users.keys() <= members])
+    inputs = tuple([node for node in copies if node not in members])
+    outputs = tuple([node for node in nodes if not members.issuperset(node.users)])
     results = tuple([copies[node] for node in outputs])
     graph.output(results if as_tuple or len(results) != 1 else results[0])
 
@@ -91,7 +88,8 @@ def _read_before_made(nodes: Collection[Node]) -> list[Node]:
 class _Copies(dict[Node, Node]):
     """The nodes of a new graph, by their originals. One that was not copied becomes an input."""
 
-    graph: Graph
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
 
     def add_input(self, source: Node) -> Node:
         self[source] = placeholder = self.graph.placeholder(source.name, type_expr=source.type)

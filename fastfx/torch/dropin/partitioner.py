@@ -88,7 +88,7 @@ def _ask_support(partitioner: Any, nodes: list[Node]) -> bytes:
     if not _PLAIN_SUPPORT.holds(partitioner):
         return bytes([bool(partitioner._is_node_supported(node)) for node in nodes[::-1]])[::-1]
     answers = bytearray()
-    children = partitioner.graph_module._modules
+    children = getattr(partitioner.graph_module, "_modules", ())
     submodules: dict[str, Any] = {}
     sizes = None
     for node in nodes[::-1]:

@@ -6,9 +6,7 @@ from fastfx.passes.users import Users
 
 
 def snapshot(module: GraphModule) -> Users | None:
-    """None if it is not a GraphModule, or if an edge leads out of its graph."""
-    if not isinstance(module, GraphModule):
-        return None
+    """None if it has no graph that can be read, or if an edge leads out of its graph."""
     try:
         users = Users(module.graph)
     except Exception:

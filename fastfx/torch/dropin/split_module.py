@@ -40,7 +40,7 @@ def stand_in_for(name: str) -> Callable[..., GraphModule]:
     def split_module(m: Any, root_m: Any, callback: Any, *args: Any, **kwargs: Any) -> GraphModule:
         options = _Options(*args, **kwargs)
         if (
-            isinstance(m, GraphModule)
+            isinstance(getattr(m, "graph", None), Graph)
             and isinstance(options.partition_affix, str | None)
             and _PLAIN.holds(m)
             and not upstream.log.isEnabledFor(logging.DEBUG)
