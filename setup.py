@@ -15,6 +15,10 @@ DIRECTIVES = {
 FLAGS = [] if sys.platform == "win32" else ["-O2", "-g0"]
 JOBS = os.cpu_count() or 1
 
+if os.environ.get("FASTFX_SANITIZE"):  # see scripts/sanitize
+    DIRECTIVES |= {"nonecheck": True}
+    FLAGS = ["-O1", "-g", "-fsanitize=address", "-UNDEBUG", "-DCYTHON_USE_FREELISTS=0"]
+
 if __name__ == "__main__":
     setup(
         ext_modules=cythonize(
