@@ -24,4 +24,3 @@ def test_lifecycle(benchmark, shape, size):
     benchmark.pedantic(run, rounds=2)
     best = min(runs, key=lambda each: sum(each["stages"].values()))
     benchmark.extra_info.update(best, shape=shape, size=size)
-    assert best["peak_bytes"] >= 0

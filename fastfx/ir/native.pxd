@@ -18,6 +18,7 @@ cdef class GraphBase(GraphState):
 
     cdef int place(self, OrderedNode node, OrderedNode successor) except -1
     cdef list listed(self)
+    cdef Py_ssize_t position_of(self, OrderedNode node) except -2
 
 
 cdef Host native_host()

@@ -53,15 +53,22 @@ cdef class GraphBase(GraphState):
         return 0
 
     cdef list listed(self):
+        """Also spaces the orders evenly, which `position_of` relies on."""
         cdef NodeBase node
+        cdef list nodes = []
         if self.listing is None:
-            nodes = []
             node = next_live(self.host, self.root)
             while node is not self.root:
                 nodes.append(node)
+                (<OrderedNode>node).order = <long long>len(nodes) * GAP
                 node = next_live(self.host, node)
             self.listing = nodes
         return self.listing
+
+    cdef Py_ssize_t position_of(self, OrderedNode node) except -2:
+        """The index in `listed()` of one of the graph's nodes, or -1 for the root."""
+        self.listed()
+        return node.order // GAP - 1
 
 
 cdef int number_after(OrderedNode before, OrderedNode root) except -1:

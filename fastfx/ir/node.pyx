@@ -37,6 +37,7 @@ cdef extern from "structmember.h":
 
 
 cdef Host NATIVE = native_host()
+cdef object reduce_node = None  # from pickling.pyx, which imports this module
 
 
 cdef inline Node whole(node):
@@ -222,7 +223,9 @@ cdef class Node(OrderedNode):
         return <size_t><PyObject*>self >> 4
 
     def __reduce__(self):
-        from fastfx.ir.pickling import reduce_node
+        global reduce_node
+        if reduce_node is None:
+            from fastfx.ir.pickling import reduce_node
         return reduce_node(whole(self))
 
 

@@ -10,7 +10,7 @@ from fastfx.ir.arguments cimport is_scalar, rebuild
 from fastfx.ir.edit cimport init_node
 from fastfx.ir.graph cimport Graph
 from fastfx.ir.layout cimport (
-    Host, as_node, is_node, own_attributes, pause_collector, resume_collector,
+    ROOT, Host, as_node, is_node, opcode, own_attributes, pause_collector, resume_collector,
 )
 from fastfx.ir.native cimport native_host
 from fastfx.ir.node cimport Node
@@ -143,19 +143,11 @@ cdef int fill_node(Node node, tuple fields) except -1:
 
 def reduce_node(Node node not None):
     """A node of a graph is its position there. Any other keeps what names it, and no arguments."""
-    if node.graph is None or node._erased or node._next is node and node.op != "root":
+    if node.graph is None or node._erased or node._next is node and opcode(node.op) != ROOT:
         target = portable(NATIVE, {}, node.target)
         fields = (node.graph, node.name, node.op, target, node.type, node._erased != 0)
         return restore_loose_node, (FORMAT, type(node), *fields), (None, {"meta": node.meta})
-    cdef list nodes = (<Graph?>node.graph).listed()
-    cdef Py_ssize_t middle, low = -1, high = len(nodes)
-    while high - low > 1:
-        middle = (low + high) // 2
-        if (<Node>nodes[middle]).order <= node.order:
-            low = middle
-        else:
-            high = middle
-    return restore_node, (node.graph, low)
+    return restore_node, (node.graph, (<Graph?>node.graph).position_of(node))
 
 
 def restore_node(Graph graph not None, Py_ssize_t position):
