@@ -72,6 +72,7 @@ DECLINED = [
     ("ReduceSum", 17, [np.float16([1, 1e-4])], {}, "16 bits"),
     ("ReduceMean", 17, [f32()], {}, "nothing"),
     ("ReduceMean", 17, [f32(3e38, 3e38)], {}, "huge"),
+    ("LpNormalization", 17, [f32(0, 0)], {}, "zeros"),
     ("Softmax", 17, [f32(-INF, -INF)], {}, "finite"),
 ]
 

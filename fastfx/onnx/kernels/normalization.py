@@ -63,7 +63,9 @@ def _lp_normalization(x: Array, *, axis: int = -1, p: int = 2) -> Array:
     if not x.size:
         return x
     norm = np.expand_dims({1: l1_norm, 2: l2_norm}[p](x, (axis,)), axis)
-    return rounded(lambda v, length: np.where(length == 0, 0, v / length), x, norm)
+    if not norm.all():
+        raise Declined("runtimes give 0 or NaN for a vector of zeros")
+    return rounded(np.divide, x, norm)
 
 
 def _normalized_axes(x: Array, axis: int, stash_type: int) -> tuple[int, ...]:
