@@ -49,7 +49,7 @@ def allocated_size(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any])
     try:
         if function in _COUNTS:
             count = _COUNTS[function](*args, **kwargs)
-        elif function is operator.getitem:
+        elif function is operator.getitem or len(arrays) < 2:
             return None
         else:
             count = math.prod(np.broadcast_shapes(*(array.shape for array in arrays)))

@@ -1,5 +1,7 @@
 """Random programs give the same results before and after each pass."""
 
+import functools
+
 import pytest
 
 import fastfx
@@ -68,13 +70,9 @@ def test_fold_constants(kit, seeds):
 
 
 @pytest.mark.parametrize("size_limit", [0, 1 << 20])
-def test_freeze(kit, seeds, size_limit):
-    def freeze(module):
-        return fastfx.freeze(module, size_limit=size_limit)
-
-    if isinstance(kit, TorchKit):
-        pytest.skip("a frozen torch module has weights of its own, which this test cannot see")
-    assert check_pass(kit, freeze, seeds, caller_writes=False) > len(seeds)
+def test_freezing_numpy(size_limit):
+    freeze = functools.partial(fastfx.freeze, size_limit=size_limit)
+    assert check_pass(NumpyKit(), freeze, range(300), caller_writes=False) > 300
 
 
 def test_all_passes_to_a_fixed_point(kit, seeds):
