@@ -21,6 +21,7 @@ cdef class Frontier:
     cdef bint prune
     cdef Py_ssize_t small
     cdef Ints pending  # nodes that run, and whose inputs have yet to be provided
+    cdef Ints read  # by position: whether a node that runs uses it
     cdef Ints paid  # by position: whether an owner's memory is counted already
     cdef Ints rebuilt  # by group: whether each call must make and write it
     cdef Ints stored_members, next_member  # each written group's stored nodes, as a linked list

@@ -15,7 +15,7 @@ from fastfx.ir.ints cimport Ints, append, leader, pop, unite
 from fastfx.ir.layout cimport PLACEHOLDER
 from fastfx.passes.effects cimport IMPURE
 from fastfx.passes.propagation cimport (
-    CONSTANT, INFERRED, PINNED, UNSTORABLE, Propagation, is_leaf, too_large,
+    CONSTANT, INFERRED, PINNED, UNSIZED, UNSTORABLE, Propagation, is_leaf, too_large,
 )
 from fastfx.passes.storage cimport IS_SOURCE, group_of
 
@@ -49,7 +49,7 @@ cdef class Frontier:
         cdef Ints weights
         self.fates, self.paid, self.pending = Ints(size, GONE), Ints(size), Ints()
         self.rebuilt, self.stored_members = Ints(places), Ints(places, -1)
-        self.next_member = Ints(size)
+        self.next_member, self.read = Ints(size), Ints(size)
         if self.families is not None:
             weights, self.funds = self.found.source_weights(), Ints(size, self.found.size_limit)
             for i in range(size):
@@ -81,6 +81,7 @@ cdef class Frontier:
         """See to it that `user`, which runs, finds the value of node `i`."""
         cdef Py_ssize_t state = self.found.states.at[i], group = group_of(self.storage, i)
         cdef Py_ssize_t last_write = self.storage.last_write.at[group]
+        self.read.at[i] = True
         if user <= last_write or self.found.spoiled.at[group]:
             # What would be stored is the value after its last write, and no writer may get that.
             self.rebuild(group)
@@ -120,7 +121,9 @@ cdef class Frontier:
             return True
         family = leader(self.families, owner)
         if self.barred.at[family]:
-            self.found.reasons[i] = "storing it would repeat a weight that is needed as it is"
+            self.found.reasons[i] = (
+                f"storing it would add {size:,} bytes, and the weights it comes from must stay too"
+            )
             return False
         if size > self.found.size_limit:
             if size > self.funds.at[family]:
@@ -149,7 +152,7 @@ cdef class Frontier:
                 owner, size = found.owners.at[source], found.sizes.at[source]
                 if is_leaf(self.flow, owner):
                     size = weights.at[leader(twins, owner)]
-                if size > self.small or uses.at[source] == 1:
+                if size > self.small or uses.at[source] == 1 or found.states.at[source] & UNSIZED:
                     unite(self.families, i, source)
         return 0
 
@@ -160,7 +163,8 @@ cdef class Frontier:
         for i in range(self.flow.size):
             owner = self.found.owners.at[i]
             if self.fates.at[i] == RUNS and self.storage.marks.at[i] & IS_SOURCE:
-                kept.at[leader(twins, i)] = True
+                # A placeholder always stays, but its caller may drop one that nothing reads.
+                kept.at[leader(twins, i)] |= self.flow.ops[i] != PLACEHOLDER or self.read.at[i]
             elif self.fates.at[i] == STORED and is_leaf(self.flow, owner):
                 kept.at[leader(twins, owner)] = True
         return kept

@@ -89,6 +89,36 @@ def test_chosen_placeholders_are_constant():
         Folding(graph, Given(), constant_inputs=[graph.output_node()])
 
 
+def test_a_constant_placeholder_that_is_no_longer_read_is_freed():
+    weight = big()
+
+    class Given(NumpyDialect):
+        def load(self, node):
+            return weight
+
+        def source_size(self, node):
+            return weight.nbytes
+
+    graph = graph_of(lambda b, w, x: b(np.add, x, b(np.exp, w)))
+    report = Folding(graph, Given(), constant_inputs=[next(iter(graph.nodes))]).report
+    assert report.bytes_added == report.bytes_freed == weight.nbytes
+
+
+def test_the_parts_of_a_value_that_has_no_size_are_paid_for_by_its_weight():
+    class NoTuples(NumpyDialect):
+        def size(self, value):
+            return None if isinstance(value, list) else value.nbytes
+
+        def is_view(self, value, base):
+            return False
+
+    def body(b, x):
+        parts = b(np.split, b.w, 2)
+        return [b(np.add, x, b(operator.getitem, parts, k)) for k in range(2)]
+
+    assert remaining(fold(module_of(body, w=big()), NoTuples, size_limit=64)) == ["add", "add"]
+
+
 def test_a_returned_constant_is_made_on_each_call_but_a_number_is_stored():
     def body(b, x):
         return b(np.transpose, b(np.exp, b(np.negative, b.w))), b(len, b.w)
