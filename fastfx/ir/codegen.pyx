@@ -52,6 +52,7 @@ cdef str call_hook(method, tuple args, dict optional):
 
 
 @cython.final
+@cython.internal
 cdef class Callee:
     """How calls of one function are written."""
 
@@ -69,6 +70,7 @@ cdef class Callee:
 
 
 @cython.final
+@cython.internal
 cdef class Writer:
     cdef Flow flow
     cdef Host host

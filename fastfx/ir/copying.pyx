@@ -21,6 +21,7 @@ from fastfx.ir.layout import Unusual
 
 
 @cython.final
+@cython.internal
 cdef class Copies:
     """Maps nodes to their copies, faster than a dict, for a copy whose map nobody else sees."""
 

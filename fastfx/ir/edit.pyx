@@ -3,6 +3,7 @@
 A graph's owning module may keep lists of hooks, which hear of each edit as they do in torch.fx.
 """
 
+from cpython.exc cimport PyErr_CheckSignals
 from cpython.object cimport PyObject
 from cpython.ref cimport Py_INCREF, Py_XDECREF
 
@@ -201,6 +202,7 @@ cdef list replace_uses(Host host, NodeBase node, new, accept, bint propagate_met
     for user in user_list(host, as_node(host, node)):
         if accept is not None and not accept(user):
             continue
+        PyErr_CheckSignals()
         changed.append(user)
         if hooks:
             for hook in hooks:

@@ -8,8 +8,8 @@ from fastfx.ir.copying cimport clone_nodes, copy_graph, copy_node
 from fastfx.ir.dead_code cimport remove_unused
 from fastfx.ir.edit cimport check_target, create_node, erase_node, find_nodes
 from fastfx.ir.layout cimport (
-    OUTPUT, ROOT, Host, NodeBase, _PyType_Lookup, add_host, as_node, next_live, opcode,
-    own_attributes, previous_live,
+    OUTPUT, ROOT, Host, NodeBase, _PyType_Lookup, as_node, next_live, opcode, own_attributes,
+    previous_live,
 )
 from fastfx.ir.lint cimport lint
 from fastfx.ir.native cimport GraphBase, OrderedNode, native_host
@@ -30,6 +30,7 @@ cdef object EMPTY = inspect.Signature.empty  # torch.fx's way to say the same
 
 
 @cython.final
+@cython.internal
 cdef class NodeIterator:
     cdef NodeBase root, current
     cdef bint backwards
@@ -337,7 +338,3 @@ cdef object create_checked(Graph graph, op, target, args, kwargs, name, type_exp
             raise AssertionError(f"kwargs must be a dict, not {type(kwargs).__name__}")
         kwargs = None
     return create_node(graph, op, target, args, kwargs, name, type_expr)
-
-
-NATIVE.graph_type = Graph
-add_host(NATIVE)

@@ -15,6 +15,7 @@ from fastfx.errors import GraphError
 
 
 @cython.final
+@cython.internal
 cdef class Sweep:
     cdef GraphState state
     cdef Positions seen

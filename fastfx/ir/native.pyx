@@ -4,7 +4,9 @@ cimport cython
 from cpython.object cimport PyTypeObject
 
 from fastfx.ir.edit cimport init_node
-from fastfx.ir.layout cimport GraphState, Host, NodeBase, as_node, host_of_node, next_live
+from fastfx.ir.layout cimport (
+    GraphState, Host, NodeBase, add_host, as_node, host_of_node, next_live,
+)
 
 from fastfx.ir.conventions import RESERVED_NAMES
 from fastfx.ir.immutable import immutable_dict, immutable_list
@@ -91,6 +93,7 @@ cdef int number_after(OrderedNode before, OrderedNode root) except -1:
 
 
 @cython.final
+@cython.internal
 cdef class NativeHost(Host):
     cdef object allocate(self):
         # Not tp_new, which would give every node a __dict__.
@@ -111,12 +114,13 @@ cdef class NativeHost(Host):
         return 0
 
 
-# node.pyx and graph.pyx fill in their classes.
 cdef Host NATIVE = NativeHost()
+NATIVE.node_type, NATIVE.graph_type = OrderedNode, GraphBase  # node.pyx narrows the first
 NATIVE.list_type, NATIVE.dict_type = immutable_list, immutable_dict
 NATIVE.no_kwargs = immutable_dict()
 NATIVE.reserved_names = RESERVED_NAMES
 NATIVE.lazy = True
+add_host(NATIVE)
 
 
 cdef Host native_host():

@@ -25,6 +25,7 @@ cdef enum:
 
 
 @cython.final
+@cython.internal
 cdef class Known:
     cdef object target
     cdef str word

@@ -116,6 +116,7 @@ cdef inline bint is_version_of(Original method, PyObject* function) noexcept:
 
 
 @cython.final
+@cython.internal
 cdef class TorchState(GraphState):
     cdef dict fields
     cdef dict names_by_node
@@ -141,6 +142,7 @@ cdef class TorchState(GraphState):
 
 
 @cython.final
+@cython.internal
 cdef class TorchHost(Host):
     cdef object allocate(self):
         return (<PyTypeObject*>self.node_type).tp_new(self.node_type, <PyObject*>(), NULL)
