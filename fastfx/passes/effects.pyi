@@ -1,5 +1,7 @@
 from typing import final
 
+from fastfx.passes.dialect import ALL as ALL
+
 @final
 class Rule: ...
 

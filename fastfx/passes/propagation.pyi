@@ -1,4 +1,6 @@
 from typing import final
 
+from fastfx.passes.dialect import NOT_CONSTANT as NOT_CONSTANT
+
 @final
 class Propagation: ...
