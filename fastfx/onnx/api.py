@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, BinaryIO
 
 from fastfx.errors import FastfxError, require
 from fastfx.files import Outputs
-from fastfx.onnx.check import compare, import_runtime
 from fastfx.onnx.external import DataFiles, DataLayout
 from fastfx.onnx.folding import Folder, Progress
 from fastfx.onnx.inference import onnx_folder
@@ -39,7 +38,13 @@ def fold(model: onnx.ModelProto, *, input_shapes: InputShapes | None = None) -> 
     model_type = require("onnx").ModelProto
     if not isinstance(model, model_type):
         raise TypeError(f"fold takes an onnx.ModelProto, not {type(model).__name__}: see fold_file")
-    loaded = load_bytes(model.SerializeToString())
+    from google.protobuf.message import EncodeError  # type: ignore[import-untyped]
+
+    try:
+        loaded = load_bytes(model.SerializeToString())
+    except EncodeError:
+        advice = "save it with external data, and use fold_file"
+        raise FastfxError(f"a model over 2 GB cannot be folded in memory: {advice}") from None
     fix_input_shapes(loaded, input_shapes or {})
     Folder(loaded, Store(None, external=False), None).run()
     return model_type.FromString(join(Encoding(loaded, None).pieces))
@@ -55,7 +60,8 @@ def fold_file(
 ) -> Report:
     """Fold the model in `src` into `dst`, which appears whole or not at all, and may be `src`.
 
-    If the model has external data, or outgrows 2 GB, its weights go to `<dst>.data`.
+    If the model has external data, or outgrows 2 GB, its weights go to `<dst>.data`, or to a
+    numbered name if the input may need that one.
 
     Args:
         input_shapes: Sizes to fix, by input name. None leaves a dimension as it is.
@@ -67,6 +73,8 @@ def fold_file(
     """
     onnx_folder()  # Say that it is missing now, not only for the models that come to need it.
     if check:
+        from fastfx.onnx.check import compare, import_runtime
+
         import_runtime()
     source, target = Path(src), Path(dst)
     data_files = DataFiles(source)
@@ -76,6 +84,7 @@ def fold_file(
             model = load_file(file, data_files)
             fix_input_shapes(model, input_shapes or {})
             data_path = _data_path(source, target, data_files.paths)
+        in_place = _replaces_input(source, target)
         read = {source.resolve(), *(path.resolve() for path in data_files.paths)}
         bytes_before = sum(path.stat().st_size for path in read)
 
@@ -90,6 +99,10 @@ def fold_file(
         with _about(source):
             difference = compare(source, Path(out.name), input_shapes or {}) if check else None
 
+    if in_place and data_files.paths:
+        first, *others = sorted(data_files.locations)
+        more = f" and {len(others):,} more" if others else ""
+        folder.notes.append(f"the model no longer needs {first}{more}, left as it was")
     labels = sorted({*model.counts, *encoding.counts})
     return Report(
         operators={label: (model.counts[label], encoding.counts[label]) for label in labels},
@@ -112,16 +125,23 @@ def _about(path: Path) -> Iterator[None]:
         raise FastfxError(f"{path}: {error}") from None
 
 
+def _replaces_input(source: Path, target: Path) -> bool:
+    entry = target.parent.resolve() / target.name
+    return entry in (source.parent.resolve() / source.name, source.resolve())
+
+
 def _data_path(source: Path, target: Path, data_files: set[Path]) -> Path:
-    """Choose where the output's data goes: never over a file that the input still needs."""
+    """Choose where the output's data goes: never over a file that the input reads."""
     folder = target.parent.resolve()
-    needed = {source.parent.resolve() / source.name, source.resolve()}
     if folder / target.name in data_files:
         raise FastfxError(f"the output {target} would overwrite this model's external data")
-    if folder / target.name != source.parent.resolve() / source.name:
-        needed |= data_files
+    taken = {source.parent.resolve() / source.name, source.resolve(), *data_files}
+    if _replaces_input(source, target):
+        # A copy of the input may refer to any of these. And with a new name for the data, the one
+        # rename of the model changes everything at once.
+        taken.update(folder.iterdir())
     names = (f"{target.name}{f'.{n}' if n else ''}.data" for n in count())
-    return target.with_name(next(name for name in names if folder / name not in needed))
+    return target.with_name(next(name for name in names if folder / name not in taken))
 
 
 def _encode(model: Model, data_name: str) -> tuple[Encoding, DataLayout]:

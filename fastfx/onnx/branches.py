@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from itertools import count
 from operator import getitem
 
 from fastfx.ir.node import Node
+from fastfx.onnx import fields as F
 from fastfx.onnx import kernels
 from fastfx.onnx.model import Model, Scope
+from fastfx.onnx.wire import Message, field
 
 
 def inline_branches(model: Model) -> int:
@@ -22,7 +25,7 @@ def inline_branches(model: Model) -> int:
         branch.inlined = True
         untaken.update(scope for scope in node.target.scopes if scope is not branch)
         gone.update((node, branch.end))
-        if node.target.present == (True,):
+        if node.target.single:
             node.replace_all_uses_with(branch.end.args[0])
         else:
             for output in [user for user in node.users if user.target is getitem]:
@@ -30,7 +33,7 @@ def inline_branches(model: Model) -> int:
                 gone.add(output)
         inlined += 1
     if inlined:
-        _erase(model, gone, untaken)
+        model.erase(gone, untaken)
     return inlined
 
 
@@ -49,11 +52,17 @@ def _taken_branch(model: Model, node: Node) -> Scope | None:
     return branch if len(branch.outputs) == len(operator.present) else None
 
 
-def _erase(model: Model, gone: set[Node], untaken: set[Scope]) -> None:
-    """Erase some nodes, and all that lie in some scopes at any depth."""
-    for node in reversed(list(model.graph.nodes)[:-1]):
-        scope: Scope | None = model.origins[node].scope
-        while scope is not None and scope not in untaken:
-            scope = scope.parent
-        if node in gone or scope is not None:
-            model.graph.erase_node(node)
+def rename_inlined_nodes(model: Model) -> None:
+    """Give a new name to each node from a branch whose own is taken in the graph that it joined."""
+    suffixes = count(1)
+    for scope, nodes in model.members().items():
+        taken = set()
+        origins = [model.origins[node] for node in nodes if node.op == "call_function"]
+        for origin in sorted(origins, key=lambda origin: origin.scope is not scope):
+            rest = Message(origin.rest)
+            name = own = rest.string(F.NODE_NAME)
+            while name and name in taken and origin.scope is not scope:
+                name = b"%s_%d" % (own, next(suffixes))
+            if name != own:
+                origin.rest = rest.without(F.NODE_NAME) + field(F.NODE_NAME, name)
+            taken.add(name)

@@ -82,9 +82,12 @@ def _slice(model: Model, node: Node, attributes: dict[str, Any]) -> Any:
 
 
 def _squeeze(model: Model, node: Node, attributes: dict[str, Any]) -> Any:
-    # Inference for the oldest version expects the axes in order, and none of them negative.
-    axes = attributes.get("axes", [])
-    return (node.target.opset or 0) < 11 and [0, *axes] != sorted([0, *axes])
+    # Runtimes take an empty list of axes for none. The oldest inference needs them in order.
+    axes = attributes.get("axes", model.small_value(node.args[1]) if node.args[1:] else None)
+    if axes is None:
+        return False
+    listed = [0, *np.ravel(axes)]
+    return len(listed) == 1 or ((node.target.opset or 0) < 11 and listed != sorted(listed))
 
 
 _RULES = {

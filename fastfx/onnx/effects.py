@@ -30,7 +30,7 @@ CONTROL_FLOW = _names("If Loop Scan SequenceMap")
 
 # The standard operators that are pure but have no kernel: they are removed if unused, and merged.
 PURE = _names("""
-    AffineGrid Attention BlackmanWindow CausalConvWithState Col2Im ConcatFromSequence Constant
+    AffineGrid Attention BlackmanWindow CausalConvWithState Col2Im ConcatFromSequence
     ConvInteger ConvTranspose DFT DeformConv GRU GlobalLpPool GridSample GroupNormalization
     GroupedMatMul HammingWindow HannWindow ImageDecoder LRN LSTM LinearAttention LpPool
     MatMulInteger MaxRoiPool MaxUnpool MeanVarianceNormalization MelWeightMatrix NonMaxSuppression
@@ -41,15 +41,15 @@ PURE = _names("""
 
 # These may be constant on what is known of shapes alone: see `shapes`.
 MEASURES = _names("Shape Size")
-PICKS = _names("Cast Concat Gather Identity Reshape Slice Squeeze Unsqueeze")
+PICKS = _names("Cast Concat Gather Identity Reshape Slice Split Squeeze Unsqueeze")
 
 TRAINING_DROPOUT = Effect(stays=True, unfoldable="it may be in training mode, which is random")
 
 
 def effect_of(operator: Operator) -> Effect:
-    """Return an operator's effect. Whether a Dropout trains is for its caller to see."""
-    if operator.is_local:
-        return _stays("it calls a local function, which is folded where it is defined")
+    """Return an operator's effect. The dialect knows better for Dropout and for functions."""
+    if operator.function:
+        return _stays("its function holds something that is not evaluated")
     if operator.domain:
         return _stays(f"domain {operator.domain!r} is unknown")
     return _standard_effect(operator.op_type, operator.opset, bool(operator.scopes))
@@ -72,6 +72,8 @@ def _standard_effect(op_type: str, opset: int | None, has_graphs: bool) -> Effec
         return _stays("control flow is not evaluated")
     if (kernel := kernels.find(op_type, opset)) is not None:
         return Effect(grows=kernel.size is not None, infers=op_type in MEASURES | PICKS)
+    if op_type == "Constant":  # The reader has turned all others into initializers.
+        return Effect(unfoldable="its value is sparse, or comes from the function's caller")
     if op_type in PURE:
         return Effect(unfoldable="there is no kernel for it")
     return _stays(f"the operator is unknown in opset {opset}")

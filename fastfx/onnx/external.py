@@ -41,6 +41,11 @@ class DataFiles:
         #: Each file that was found, by its name and by where its links lead.
         self.paths: set[Path] = set()
 
+    @property
+    def locations(self) -> list[str]:
+        """The files that were found, as the model names them."""
+        return [location.decode(errors="replace") for location in self._files]
+
     def locate(self, tensor: Tensor, entries: list[bytes]) -> Span:
         """Return the bytes that a tensor's `external_data` entries refer to."""
         keys = {entry.string(_KEY): entry.string(_VALUE) for entry in map(Message, entries)}

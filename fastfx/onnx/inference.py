@@ -10,9 +10,12 @@ Inference runs in a child process, so that a malformed node cannot crash or hang
 from __future__ import annotations
 
 import importlib.util
+import marshal
 import subprocess
 import sys
+import threading
 from collections.abc import Iterator
+from contextlib import suppress
 from operator import getitem
 from pathlib import Path
 
@@ -61,28 +64,53 @@ def known_types(model: Model, values: list[Node]) -> dict[Node, TensorType]:
     return types
 
 
-def infer_types(model: Model, values: list[Node]) -> dict[Node, TensorType]:
-    """Return the types of as many of the values as can be inferred, or raise InferenceFailed."""
-    worker = Path(__file__).with_name("inference_worker.py")
-    try:
-        result = subprocess.run(
-            [sys.executable, "-I", "-S", str(worker), onnx_folder()],
-            input=_Skeleton(model).encode(),
-            capture_output=True,
-            timeout=TIME_LIMIT,
-        )
-    except subprocess.TimeoutExpired:
-        raise InferenceFailed(f"it took more than {TIME_LIMIT} seconds") from None
-    if result.returncode:
-        lines = result.stderr.decode(errors="replace").strip().splitlines()
-        raise InferenceFailed(lines[-1][:200] if lines else f"exit status {result.returncode}")
-    wanted = {_name(value): value for value in values}
-    types = {}
-    for info in _value_infos(Message(result.stdout).string(F.MODEL_GRAPH)):
-        value = wanted.get(Message(info).string(F.VALUE_NAME))
-        if value is not None and (inferred := TensorType.read(info)):
-            types[value] = inferred
-    return types
+class Inference:
+    """The child process. It starts when it is first needed, and serves every round of a fold."""
+
+    def __init__(self) -> None:
+        self._process: subprocess.Popen[bytes] | None = None
+
+    def types(self, model: Model, values: list[Node]) -> dict[Node, TensorType]:
+        """Return the types of as many of the values as can be found, or raise InferenceFailed."""
+        inferred = Message(self._ask(_Skeleton(model).encode()))
+        wanted = {_name(value): value for value in values}
+        types = {}
+        for info in _value_infos(inferred.string(F.MODEL_GRAPH)):
+            value = wanted.get(Message(info).string(F.VALUE_NAME))
+            if value is not None and (found := TensorType.read(info)):
+                types[value] = found
+        return types
+
+    def _ask(self, skeleton: bytes) -> bytes:
+        if self._process is None:
+            worker = str(Path(__file__).with_name("inference_worker.py"))
+            self._process = subprocess.Popen(
+                [sys.executable, "-I", "-S", worker, onnx_folder()],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.DEVNULL,
+            )
+        process = self._process
+        assert process.stdin and process.stdout
+        timer = threading.Timer(TIME_LIMIT, process.kill)
+        try:
+            timer.start()
+            marshal.dump(skeleton, process.stdin)
+            process.stdin.flush()
+            answer: bytes | str = marshal.load(process.stdout)
+        except (EOFError, OSError):
+            answer = f"it crashed, or took more than {TIME_LIMIT} seconds"
+        finally:
+            timer.cancel()
+        if isinstance(answer, str):
+            raise InferenceFailed(" ".join(answer.split())[:200])
+        return answer
+
+    def close(self) -> None:
+        """End the process."""
+        if self._process is not None:
+            with suppress(OSError), self._process:  # Leaving closes the pipes, which may be broken.
+                self._process.kill()
 
 
 def _value_infos(encoded: bytes) -> Iterator[bytes]:
@@ -199,7 +227,7 @@ def _declared(info: bytes | None, with_shape: bool) -> bytes:
 
 
 def _output_names(node: Node) -> list[bytes]:
-    if node.target.present == (True,):
+    if node.target.single:
         return [_name(node)]
     used = {user.args[1]: _name(user) for user in node.users if user.target is getitem}
     return [

@@ -1,9 +1,12 @@
-"""Run the onnx package's shape inference from standard input to standard output.
+"""Run the onnx package's shape inference on each model that comes in, and send back the result.
+
+Both are marshalled bytes, and a failure is a string.
 
 This is a script, whose argument is the package's folder. It loads only the package's compiled
 module, because importing all of `onnx` takes longer than most folds do.
 """
 
+import marshal
 import sys
 from importlib.machinery import ExtensionFileLoader, PathFinder
 
@@ -13,10 +16,16 @@ def main(folder: str) -> None:
     assert spec is not None and isinstance(spec.loader, ExtensionFileLoader)
     compiled = spec.loader.create_module(spec)
     spec.loader.exec_module(compiled)
-    model = sys.stdin.buffer.read()
+    infer = compiled.shape_inference.infer_shapes
     check_type, strict, propagate_data = False, False, True
-    inferred = compiled.shape_inference.infer_shapes(model, check_type, strict, propagate_data)
-    sys.stdout.buffer.write(inferred)
+    while True:  # The end of the input raises EOFError, which ends the process.
+        model = marshal.load(sys.stdin.buffer)
+        try:
+            answer = infer(model, check_type, strict, propagate_data)
+        except Exception as error:
+            answer = str(error)
+        marshal.dump(answer, sys.stdout.buffer)
+        sys.stdout.buffer.flush()
 
 
 if __name__ == "__main__":

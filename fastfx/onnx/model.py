@@ -23,7 +23,7 @@ from fastfx.ir.graph import Graph
 from fastfx.ir.node import Node
 from fastfx.onnx.kernels import Declined
 from fastfx.onnx.kernels.registry import Array
-from fastfx.onnx.operators import Operator, Sparse
+from fastfx.onnx.operators import Attribute, Operator, Sparse
 from fastfx.onnx.origin import Origin
 from fastfx.onnx.pieces import Piece
 from fastfx.onnx.tensor import Tensor
@@ -56,6 +56,7 @@ class Scope:
         rest: The fields that folding has no business with.
         value_info: `ValueInfoProto` without the name, by name.
         pinned: The names that other fields refer to. Their values follow the outputs in `end`.
+        defaults: A function's attributes for calls that do not give them.
         shared: The targets that `Model.share_constant` gave out, by content.
         inlined: Its nodes now belong to its parent.
     """
@@ -68,6 +69,7 @@ class Scope:
     outputs: list[Port] = field(default_factory=list)
     value_info: dict[bytes, bytes] = field(default_factory=dict)
     pinned: list[bytes] = field(default_factory=list)
+    defaults: list[Attribute] = field(default_factory=list)
     end: Node = field(init=False)
     inlined: bool = False
     shared: dict[object, str] = field(default_factory=dict)
@@ -148,6 +150,15 @@ class Model:
             return self.constants[node.target].array()
         except Declined:
             return None
+
+    def erase(self, nodes: set[Node], scopes: set[Scope]) -> None:
+        """Erase some nodes, and all that lie in some scopes at any depth."""
+        for node in reversed([node for node in self.graph.nodes if node.op != "output"]):
+            scope: Scope | None = self.origins[node].scope
+            while scope is not None and scope not in scopes:
+                scope = scope.parent
+            if node in nodes or scope is not None:
+                self.graph.erase_node(node)
 
     def describe(self, node: Node) -> str:
         """Name a node for a message, by its first output."""

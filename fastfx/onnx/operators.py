@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
@@ -49,21 +49,22 @@ class Attribute:
         self._message = Message(plain)
         self.name = self._message.string(_NAME).decode(errors="replace")
         self.type = self._message.integer(_TYPE)
+        #: The name of the enclosing function's attribute that it stands for, if it does.
+        self.reference = self._message.string(_REFERENCE).decode(errors="replace")
 
     @staticmethod
     def integer(name: str, value: int) -> Attribute:
         """Make an attribute that holds an integer."""
         return Attribute(_heading(name, INT) + integer_field(_I, value), [])
 
-    @property
-    def is_reference(self) -> bool:
-        """Whether it stands for an attribute of the function that it is in."""
-        return bool(self._message.string(_REFERENCE))
+    def renamed(self, name: str) -> Attribute:
+        """Return the same value under another name."""
+        return Attribute(self._message.without(_NAME) + field(_NAME, name.encode()), self.parts)
 
     def value(self) -> Any:
         """Return the value as kernels take it, or raise Declined."""
         message = self._message
-        if self.is_reference:
+        if self.reference:
             raise Declined("an attribute comes from the function's caller")
         if self.type == INT:
             return message.integer(_I, 0)
@@ -83,7 +84,7 @@ class Attribute:
 
     def constant(self) -> Tensor | None:
         """Return what a Constant node with this attribute gives, if an initializer can hold it."""
-        if self.is_reference:
+        if self.reference:
             return None
         if self.name == "value" and len(self.parts) == 1 and isinstance(self.parts[0][1], Tensor):
             return self.parts[0][1]
@@ -131,7 +132,7 @@ class Operator:
         header: The node's fields that hold the type, domain and overload, as they were written.
         opset: The version of the default domain that is in force, if the operator is in it.
         present: For each output, whether the node asks for it.
-        is_local: It calls a function of the model.
+        function: The model's function that it calls, if it does.
     """
 
     op_type: str
@@ -139,7 +140,7 @@ class Operator:
     header: bytes
     opset: int | None
     present: tuple[bool, ...]
-    is_local: bool = False
+    function: Scope | None = None
     attributes: Sequence[Attribute] = ()
 
     def __post_init__(self) -> None:
@@ -147,7 +148,9 @@ class Operator:
         #: How a report names it.
         self.label = f"{self.domain}::{self.op_type}" if self.domain else self.op_type
         #: Its type if it means what the ONNX standard says, or else "".
-        self.standard = "" if self.domain or self.is_local else self.op_type
+        self.standard = "" if self.domain or self.function else self.op_type
+        #: Whether it has exactly one output, which is then the node's own value.
+        self.single = self.present == (True,)
         self.scopes = [
             part
             for attribute in self.attributes
@@ -159,7 +162,7 @@ class Operator:
     def new(op_type: str, opset: int | None = None, *attributes: Attribute) -> Operator:
         """Make a standard operator with one output."""
         header = field(F.NODE_OP_TYPE, op_type.encode())
-        return Operator(op_type, "", header, opset, (True,), False, attributes)
+        return Operator(op_type, "", header, opset, (True,), None, attributes)
 
     @staticmethod
     def constant(tensor: Tensor | Sparse) -> Operator:
@@ -176,6 +179,21 @@ class Operator:
     def attribute(self, name: str) -> Attribute | None:
         """Return the attribute of that name, if the node has it."""
         return next((attribute for attribute in self.attributes if attribute.name == name), None)
+
+    def bound(self, given: Mapping[str, Attribute]) -> Operator:
+        """Return it as it is in one call of its function, to which some attributes are given."""
+        attributes = [
+            given[item.reference].renamed(item.name) if item.reference else item
+            for item in self.attributes
+            if not item.reference or item.reference in given
+        ]
+        return replace(self, attributes=attributes)
+
+    def constant_value(self) -> Tensor | None:
+        """Return what a Constant gives, if an initializer can hold it."""
+        if self.standard == "Constant" and self.single and len(self.attributes) == 1:
+            return self.attributes[0].constant()
+        return None
 
     def values(self) -> dict[str, Any]:
         """Return the attributes as kernels take them, or raise Declined."""

@@ -1,6 +1,7 @@
 cdef class Origin:
     cdef readonly object scope, outputs
-    cdef readonly bytes name, rest
+    cdef readonly bytes name
+    cdef public bytes rest
 
 
 cdef Origin new_origin(scope, bytes name, bytes rest, outputs)

@@ -47,7 +47,7 @@ cdef class Reader:
     cdef Source source
     cdef object locate, model, create_node, counts
     cdef dict origins
-    cdef set functions  # (domain, name)
+    cdef dict functions  # (domain, name, overload) -> Scope
     cdef bytes training  # any name that occurs in here may be used or updated by training
     cdef list unlinked  # (body, node, input names) for nodes that read a value defined later
 
@@ -81,12 +81,12 @@ cdef class Reader:
         model.rest, model.opset_imports = rest.finish(), opsets
         self.create_node, self.origins = model.graph.create_node, model.origins
         self.counts, self.training, self.unlinked = model.counts, b"".join(training), []
-        self.functions = {function_identity(function) for function in functions}
+        model.functions = [Scope(None, None, is_function=True) for _ in functions]
+        self.functions = dict(zip([function_identity(f) for f in functions], model.functions))
         new_body(self, None, model.main).read_graph(graphs[0])
-        for function in functions:
-            model.functions.append(Scope(None, None, is_function=True))
-            new_body(self, None, model.functions[-1]).read_function(function)
-        model.graph.output([scope.end for scope in (model.main, *model.functions)])
+        for scope, function in zip(model.functions, functions):
+            new_body(self, None, scope).read_function(function)
+        model.graph.output(model.main.end)
         for body, node, names in self.unlinked:
             (<Body>body).link(node, names)
         return 0
@@ -126,13 +126,15 @@ cdef str domain_name(bytes domain):
 
 cdef tuple function_identity(Cursor function):
     cdef Cursor fields = scan(function.source, function.end, function.limit)
-    domain = name = ""
+    domain = name = overload = ""
     while fields.advance():
         if fields.holds(F.FUNCTION_NAME):
             name = text(fields.content())
         elif fields.holds(F.FUNCTION_DOMAIN):
             domain = domain_name(fields.content())
-    return domain, name
+        elif fields.holds(F.FUNCTION_OVERLOAD):
+            overload = text(fields.content())
+    return domain, name, overload
 
 
 cdef tuple read_value_info(Cursor fields):
@@ -225,6 +227,8 @@ cdef class Body:
                 rest.add(fields)
                 if fields.holds(F.FUNCTION_OPSET):
                     opsets.append(fields.content())
+                elif fields.holds(F.FUNCTION_DEFAULT):
+                    scope.defaults.append(Attribute(fields.content(), []))
         scope.rest, scope.opset = rest.finish(), default_opset(opsets)
         self.read_nodes(nodes)
         return self.close()
@@ -366,8 +370,8 @@ cdef class Body:
     cdef bint add_as_constant(self, operator, list inputs, bytes name) except -1:
         """Turn a Constant, or the Identity by which exporters tie weights, into its value."""
         cdef str kind = operator.standard
-        if kind == "Constant" and not inputs and len(operator.attributes) == 1:
-            tensor = operator.attributes[0].constant()
+        if kind == "Constant" and not inputs:
+            tensor = operator.constant_value()
             if tensor is not None:
                 target = self.reader.model.share_constant(tensor, self.scope)
                 self.add_value("get_attr", target, (), name)
@@ -381,7 +385,7 @@ cdef class Body:
 
     cdef object read_operator(self, Cursor fields, tuple present):
         cdef list header = [], attributes = []
-        op_type = domain = ""
+        op_type = domain = overload = ""
         while fields.advance():
             if fields.holds(F.NODE_ATTRIBUTE):
                 attributes.append(self.read_attribute(fields.enter()))
@@ -391,9 +395,11 @@ cdef class Body:
                     op_type = text(fields.content())
                 elif fields.number == F.NODE_DOMAIN:
                     domain = domain_name(fields.content())
-        is_local = (domain, op_type) in self.reader.functions
+                else:
+                    overload = text(fields.content())
+        function = self.reader.functions.get((domain, op_type, overload))
         return Operator(
-            op_type, domain, b"".join(header), self.scope.opset, present, is_local, attributes
+            op_type, domain, b"".join(header), self.scope.opset, present, function, attributes
         )
 
     cdef object read_attribute(self, Cursor fields):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numbers
 from collections.abc import Mapping, Sequence
+from operator import getitem
 from typing import Any
 
 import numpy as np
@@ -59,11 +60,7 @@ def resolve_casts(model: Model, types: Mapping[Node, TensorType]) -> None:
     """Turn each CastLike whose type is known into a Cast, which has one input fewer to wait for."""
     casts: dict[tuple[Operator, int], Operator] = {}
     for node in model.calls("CastLike"):
-        known = (
-            types.get(node.args[1])
-            if (len(node.args), node.target.present) == (2, (True,))
-            else None
-        )
+        known = types.get(node.args[1]) if len(node.args) == 2 and node.target.single else None
         if known is None or kernels.find("CastLike", node.target.opset or 0) is None:
             continue
         key = (node.target, known.element_type)
@@ -83,6 +80,7 @@ class Dimensions:
     def __init__(self, model: Model, types: Mapping[Node, TensorType]) -> None:
         self._model, self._types = model, types
         self._partial: dict[Node, list[Array]] = {}
+        self._several: dict[Node, list[tuple[Array, ...]]] = {}  # for nodes with several outputs
         self._constants: dict[Node, Array] = {}
 
     def observe(self, node: Node, value: Any) -> None:
@@ -92,24 +90,34 @@ class Dimensions:
 
     def infer(self, node: Node) -> Any:
         """Return the value of a node that has a varying input, or NOT_CONSTANT."""
-        operator = node.target
-        if not self._types or operator.present != (True,):
+        if not self._types:
             return NOT_CONSTANT
+        if node.target is getitem:
+            trials, output = self._several.get(node.args[0]), node.args[1]
+        else:
+            trials, output = self._run(node), 0
+            if trials and not node.target.single:
+                self._several[node] = trials
+                return NOT_CONSTANT
+        results = [trial[output] for trial in trials or ()]
+        if not results or results[0].dtype not in _SIZE_TYPES or results[0].nbytes >= SMALL:
+            return NOT_CONSTANT
+        if np.array_equal(*results):
+            return results[0]
+        self._partial[node] = results
+        return NOT_CONSTANT
+
+    def _run(self, node: Node) -> list[tuple[Array, ...]] | None:
+        """Return a node's outputs in both trials."""
+        operator = node.target
         try:
             trials = self._measured(node) if operator.op_type in MEASURES else self._picked(node)
-            if trials is None:
-                return NOT_CONSTANT
-            kernel = kernels.find(operator.op_type, operator.opset)
-            assert kernel is not None, "only operators with a kernel infer"
-            first, second = (kernel.run(inputs, operator.values())[0] for inputs in trials)
+            if trials is None or (kernel := kernels.find(operator.op_type, operator.opset)) is None:
+                return None
+            attributes = operator.values()
+            return [kernel.run(inputs, attributes, len(operator.present)) for inputs in trials]
         except (kernels.Declined, ValueError):  # ValueError: a shape beyond what NumPy can describe
-            return NOT_CONSTANT
-        if first.dtype not in _SIZE_TYPES or first.nbytes >= SMALL:
-            return NOT_CONSTANT
-        if np.array_equal(first, second):
-            return first
-        self._partial[node] = [first, second]
-        return NOT_CONSTANT
+            return None
 
     def _measured(self, node: Node) -> list[list[Array | None]] | None:
         known = self._types.get(node.args[0]) if len(node.args) == 1 else None

@@ -17,6 +17,7 @@ import numpy as np
 
 from fastfx.onnx.kernels import dtypes
 from fastfx.onnx.kernels.registry import Array
+from fastfx.onnx.operators import Sparse
 from fastfx.onnx.tensor import Tensor
 from fastfx.onnx.wire import Span
 
@@ -43,19 +44,8 @@ class Weight:
         self._source, self._steps = source, steps
         #: A phantom of the result.
         self.outline = outline
+        self.nbytes = outline.nbytes
         self._array: Array | None = None
-
-    @staticmethod
-    def of(tensor: Tensor) -> Weight | None:
-        """Return a tensor as a Weight, if it is large and sure to be readable."""
-        if tensor.raw is None or tensor.nbytes < LARGE or min(tensor.dims, default=0) < 1:
-            return None
-        dtype = dtypes.to_numpy(tensor.element_type)
-        if dtype is None or dtype.hasobject:
-            return None
-        if math.prod(tensor.dims) * dtype.itemsize != tensor.nbytes:
-            return None
-        return Weight(tensor, (), phantom(dtype, tensor.dims))
 
     def rearranged(self, step: Step) -> Weight:
         """Return the Weight after one more step, which is tried on the outline now."""
@@ -72,7 +62,7 @@ class Weight:
         return Tensor.of(self.outline, Weight(self._source, self._steps, self.outline), external)
 
     def __len__(self) -> int:
-        return self.outline.nbytes
+        return self.nbytes
 
     def chunks(self) -> Iterator[memoryview]:
         return slabs(self._compute())
@@ -85,6 +75,16 @@ class Weight:
         for step in self._steps:
             array = step(array)
         return array
+
+
+def value_of(tensor: Tensor | Sparse) -> Array | Weight:
+    """Return a Weight for a large tensor that is sure to be readable, and read any other."""
+    if tensor.nbytes >= LARGE and isinstance(tensor, Tensor) and tensor.raw is not None:
+        dtype, dims = dtypes.to_numpy(tensor.element_type), tensor.dims
+        count = math.prod(dims) if min(dims, default=0) > 0 else 0
+        if dtype is not None and not dtype.hasobject and count * dtype.itemsize == tensor.nbytes:
+            return Weight(tensor, (), phantom(dtype, dims))
+    return tensor.array()
 
 
 def slabs(array: Array) -> Iterator[memoryview]:

@@ -2,8 +2,10 @@
 
 import errno
 import os
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import onnx
 import pytest
@@ -45,11 +47,21 @@ def edit_reference(path, **entries):
 @pytest.mark.parametrize("location", [None, "weights.bin", "modèle é.onnx.data"])
 def test_output_on_top_of_the_input(tmp_path, location):
     path = save(tmp_path / "mes modèles" / "modèle é.onnx", location)
+    backup = shutil.copy(path, path.with_name("backup.onnx"))
     for _ in range(2):
+        before = contents(path.parent)
         report = fold_file(path, path)
         assert_folded(path)
-    assert report.files == (str(path), f"{path}.data")[: 2 if location else 1]
-    assert len(contents(path.parent)) == len(report.files) + (location == "weights.bin")
+        assert set(contents(path.parent)) == {*before, *map(Path, report.files)}
+        assert ("no longer needs" in str(report)) == bool(location)
+        assert_same(run(backup, **FEEDS), EXPECTED)
+
+
+def test_folding_again_replaces_the_earlier_output_and_its_data(tmp_path):
+    source, target = save(tmp_path / "model.onnx"), tmp_path / "out.onnx"
+    for _ in range(2):
+        assert fold_file(source, target).files == (str(target), f"{target}.data")
+        assert_folded(target)
 
 
 def test_a_file_for_each_tensor_and_tensors_in_attributes(tmp_path):

@@ -142,7 +142,9 @@ def test_every_standard_operator_is_classified():
     for schema in onnx.defs.get_all_schemas():
         opset = max(schema.since_version, kernels.OLDEST_OPSET)
         if not schema.domain and not schema.deprecated and opset <= kernels.NEWEST_OPSET:
-            assert schema.name in listed | effects.PURE or kernels.find(schema.name, opset)
+            assert schema.name in listed | effects.PURE | {"Constant"} or kernels.find(
+                schema.name, opset
+            )
 
 
 # Size
@@ -190,6 +192,15 @@ def test_a_weight_is_stored_once_however_it_is_tied(rows):
     folded = checked_fold(model, {"x": ramp(1, 64)})
     assert len(folded.graph.initializer) == 1
     assert operators(folded) == {"Neg": 1, "MatMul": 2, "Mul": 1}
+
+
+def test_a_fused_weight_is_split():
+    model = parse(
+        """g () => (float[64, 64] q, float[64, 64] k, float[64, 64] v)
+            { q, k, v = Split<num_outputs = 3>(w) }""",
+        w=ramp(192, 64),
+    )
+    assert not operators(checked_fold(model))
 
 
 def test_a_narrow_weight_is_not_widened():

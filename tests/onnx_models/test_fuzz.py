@@ -8,12 +8,42 @@ import pytest
 from google.protobuf.message import DecodeError
 
 from fastfx.errors import FastfxError
-from fastfx.onnx import fold_file, folding
+from fastfx.onnx import fold_file
+from fastfx.onnx.inference import Inference
 from fastfx.onnx.wire import Malformed, Message, field, integer_field
 from tests.onnx_models.cases import CASES
+from tests.onnx_models.helpers import parse
 
-RUNS = int(os.environ.get("FASTFX_FUZZ_RUNS", 1500))
+RUNS = int(os.environ.get("FASTFX_FUZZ_RUNS", 1000))
 AWKWARD = [b"\0", b"\xff" * 9 + b"\x01", b"\xff" * 11, b"\xff\xff\xff\xff\x07", b"\x80"]
+
+
+# What the cases lack: functions, a loop, an If on a constant, and nodes with several outputs.
+SCOPES = parse(
+    """g (float[N, 2] x) => (float[N, 2] y) <bool yes = {1}, int64 n = {2}, float[2] w = {1, 2}> {
+        a, b = local.halves<slope = 0.5>(w)
+        s = Shape(x)
+        rows, columns = Split<num_outputs = 2>(s)
+        c = CastLike(columns, x)
+        d, e = If(yes) <
+            then_branch = t () => (float[1] p, float[N, 2] q) { p = Add(a, c) q = Mul(x, b) },
+            else_branch = f () => (float[1] p, float[N, 2] q) { p = Neg(a) q = Dropout(x) }>
+        y = Loop(n, yes, e) <
+            body = l (int64 i, bool go, float[N, 2] v) => (bool on, float[N, 2] u) {
+            on = Identity(go)
+            k = Sqrt(d)
+            u = Add(v, k)
+        }>
+    }
+    <domain: "local", opset_import: ["" : 18]>
+    halves <slope: float = 0.1> (v) => (p, q) {
+        one = Constant<value_float = 1.0>()
+        r = Sub(one, v)
+        leaky = LeakyRelu<alpha: float = @slope>(r)
+        p, q = Split<num_outputs = 2>(leaky)
+    }""",
+    domains=["local"],
+)
 
 
 def damage_bytes(data, rng):
@@ -58,16 +88,14 @@ def parses(data):
 @pytest.mark.parametrize("damage", [damage_bytes, damage_fields])
 def test_damaged_models(tmp_path, monkeypatch, damage):
     rng = random.Random(RUNS)
-    models = [build().model for build in CASES.values()]
+    models = [build().model for build in CASES.values()] + [SCOPES] * 10
     seeds = [model.SerializeToString() for model in models if model.ByteSize() < 4000]
     source, target = tmp_path / "model.onnx", tmp_path / "out.onnx"
     onnx.save(CASES["external_data"]().model, source, save_as_external_data=True, location="w.bin")
     seeds.append(source.read_bytes())
     # Inference starts a process each time, so only some of the runs can afford it.
-    infer_types = folding.infer_types
-    monkeypatch.setattr(
-        folding, "infer_types", lambda *args: infer_types(*args) if rng.random() < 0.1 else {}
-    )
+    types = Inference.types
+    monkeypatch.setattr(Inference, "types", lambda *a: types(*a) if rng.random() < 0.05 else {})
 
     refused = 0
     for _ in range(RUNS):

@@ -8,7 +8,7 @@ from fastfx.errors import FastfxError
 from fastfx.onnx import fold, fold_file
 from fastfx.onnx.reader import MAX_NESTING
 from fastfx.onnx.wire import field
-from tests.onnx_models.helpers import assert_same, checked_fold, operators, parse, ramp, run
+from tests.onnx_models.helpers import assert_same, bodies, checked_fold, operators, parse, ramp, run
 
 X = {"x": ramp(2)}
 BOTH_WAYS = [{**X, "flag": np.array(flag)} for flag in (True, False)]
@@ -39,6 +39,9 @@ def test_inlined_branches_that_share_names_are_told_apart():
             then_branch = t () => (float[2] out) { v = Add(a, b) out = Neg(v) },
             else_branch = e () => (float[2] out) { v = Sub(a, b) out = Neg(v) }>
     }""")
+    for body in bodies(model.graph):
+        for index, node in enumerate(body.node):
+            node.name = f"n{index}"
     left = operators(checked_fold(model, *BOTH_WAYS))
     assert (left["If"], left["RandomUniformLike"]) == (1, 0)
 
@@ -161,6 +164,59 @@ def test_a_function_folds_by_its_own_opset_and_keeps_its_parameters():
     )
     left = operators(checked_fold(model, X))
     assert (left["Sqrt"], left["Neg"], left["LeakyRelu"], left["f"]) == (0, 1, 1, 2)
+
+
+def function(name, body):
+    return f'<domain: "local", opset_import: ["" : 18, "local" : 1]> {name} {body} '
+
+
+def test_a_call_on_constants_is_evaluated_and_its_function_goes():
+    model = parse(
+        """g (float[1, 128] x) => (float[1, 256] y, float[2] a, float[2] b) <float[2] v = {-1, 2}> {
+            t = local.turn(w)
+            y = MatMul(x, t)
+            a, unused = local.outer<gain = 3.0>(v)
+            also, b = local.outer(v)
+        }"""
+        + function("turn", "(m) => (out) { out = Transpose(m) }")
+        + function(
+            "outer <gain: float = 2.0>",
+            "(p) => (q, r) { q = local.leak<slope: float = @gain>(p) r = Neg(q) }",
+        )
+        + function(
+            "leak <slope>",
+            """(p) => (q) {
+                c = Constant<value_float: float = @slope>()
+                leaky = LeakyRelu<alpha: float = @slope>(p)
+                q = Add(leaky, c)
+            }""",
+        )
+        + function("spare", "(m) => (out) { out = local.turn(m) }"),
+        domains=["local"],
+        w=ramp(256, 128) % 3,
+    )
+    folded = checked_fold(model, {"x": ramp(1, 128)})
+    assert [node.op_type for node in folded.graph.node] == ["MatMul"]
+    assert [kept.name for kept in folded.functions] == ["turn", "spare"]
+
+
+@pytest.mark.parametrize(
+    ("count", "body"),
+    [
+        (1, "out = local.f0(p)"),
+        (30, "h = local.f{next}(p) out = local.f{next}(h)"),
+        (2000, "out = local.f{next}(p)"),
+        (1, "n = Constant<value_ints = [1000000000000]>() e = Tile(p, n) out = ReduceSum(e)"),
+    ],
+    ids=["recursive", "exponential", "deep", "enormous"],
+)
+def test_a_call_that_would_not_end_is_left(count, body):
+    text = "g () => (float[1] y) <float[1] v = {1}> { y = local.f0(v) }"
+    text += "".join(
+        function(f"f{i}", f"(p) => (out) {{ {body.format(next=i + 1)} }}") for i in range(count)
+    )
+    text += function(f"f{count}", "(p) => (out) { out = Neg(p) }")
+    assert fold(parse(text, domains=["local"])).graph.node[0].op_type == "f0"
 
 
 def test_calls_of_a_random_function_are_not_merged():

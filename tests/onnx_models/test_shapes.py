@@ -27,6 +27,7 @@ def picks(body):
         "i = Add(one, one) y = Gather(s, i)",
         "c = Concat<axis = 0>(end, s) y = Gather(c, last)",
         "c = Cast<to = 6>(s) g = Gather(c, one) y = Cast<to = 7>(g)",
+        "n, y, z = Split<num_outputs = 3>(s)",
         "r = Slice(s, last, zero, zero, last) y = Neg(r)",
     ],
 )
@@ -39,6 +40,7 @@ def test_static_sizes_of_a_dynamic_shape_fold(body):
     [
         "y = Gather(s, zero)",
         "y = Slice(s, zero, last)",
+        "y, m, z = Split<num_outputs = 3>(s)",
         "n = Size(h) y = Unsqueeze(n, zero)",
         "b = Cast<to = 9>(s) g = Gather(b, zero) y = Cast<to = 7>(g)",
         "n = Gather(s, zero) y = Slice(end, zero, n)",
@@ -81,6 +83,7 @@ def test_the_default_of_an_input_says_nothing_about_shapes():
         ('MaxPool<kernel_shape = [2], dilations = [2], auto_pad = "SAME_UPPER">(x)', 18),
         ('Resize(x, "", scales)', 18),
         ("Slice(x, one, largest, last, last)", 18),
+        ("Squeeze(x, none)", 18),
         ("Squeeze<axes = [1, 0]>(x)", 10),
     ],
 )
@@ -88,7 +91,8 @@ def test_sizes_on_which_inference_and_runtimes_differ_are_left_alone(call, opset
     text = f"""g (float[1, 1, 10] x) => (int64[K] y) <float[3] scales = {{1, 1, 0.7}},
         int64[1] one = {{1}}, int64[1] last = {{-1}}, int64[1] largest = {{2147483647}}>
         {{ h = {call} y = Shape(h) }}"""
-    assert operators(checked_fold(parse(text, opset), {"x": ramp(1, 1, 10)}))["Shape"] == 1
+    model = parse(text, opset, none=np.int64([]))
+    assert operators(checked_fold(model, {"x": ramp(1, 1, 10)}))["Shape"] == 1
 
 
 @pytest.mark.parametrize(
