@@ -155,7 +155,7 @@ class Operator:
             part
             for attribute in self.attributes
             for _, part in attribute.parts
-            if not isinstance(part, Tensor | Sparse)
+            if not isinstance(part, (Tensor, Sparse))
         ]
 
     @staticmethod

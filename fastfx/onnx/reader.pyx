@@ -4,6 +4,7 @@ cimport cython
 from cpython.exc cimport PyErr_CheckSignals
 from libc.stdint cimport int64_t
 
+from fastfx.ir.layout cimport pause_collector, resume_collector
 from fastfx.onnx cimport fields as F
 from fastfx.onnx.origin cimport new_origin
 from fastfx.onnx.tensor cimport Tensor, read_tensor
@@ -35,7 +36,11 @@ def read_model(Source source not None, locate):
     """
     cdef Reader reader = Reader.__new__(Reader)
     reader.source, reader.locate = source, locate
-    reader.read()
+    cdef bint collecting = pause_collector()
+    try:
+        reader.read()
+    finally:
+        resume_collector(collecting)
     return reader.model, not reader.unlinked
 
 

@@ -73,12 +73,10 @@ cdef class Source:
 
     def __cinit__(self, content):
         if isinstance(content, bytes):
-            self.file, self.window = io.BytesIO(content), content
+            self.window = content
+            self.size = self.window_end = len(content)
         else:
-            self.file, self.window = content, b""
-        self.opener = partial(nullcontext, self.file)
-        self.window_end = len(self.window)
-        self.size = self.file.seek(0, io.SEEK_END)
+            self.file, self.window, self.size = content, b"", content.seek(0, io.SEEK_END)
 
     cdef const uint8_t* at(self, int64_t start, int64_t count) except NULL:
         """Point at `count` bytes. The pointer is borrowed, and valid until the next call."""
@@ -101,6 +99,9 @@ cdef class Source:
         """Return a range as a piece: the bytes if they are few, or else a Span."""
         if end - start < SMALL:
             return self.read(start, end)
+        if self.opener is None:
+            file = io.BytesIO(self.window) if self.file is None else self.file
+            self.opener = partial(nullcontext, file)
         return Span(self.opener, start, end - start)
 
 
