@@ -83,7 +83,8 @@ def describe(module):
         )
         for node in module.graph.nodes
     ]
-    return type(module).__name__, module.code, nodes, module.meta, [*module.state_dict()], children
+    fields = list(vars(module)), module.meta, list(module.state_dict())
+    return type(module).__name__, module.code, nodes, fields, children
 
 
 def outcome(work, *args):

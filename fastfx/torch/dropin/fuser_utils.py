@@ -10,6 +10,7 @@ from torch.fx.passes.utils import fuser_utils as upstream
 
 from fastfx.passes.partitioning import can_fuse
 from fastfx.passes.users import Users
+from fastfx.torch.dropin.new_submodules import up_to_date
 from fastfx.torch.dropin.originals import Guard, original
 from fastfx.torch.dropin.snapshots import snapshot
 from fastfx.torch.dropin.upstream import variant
@@ -37,15 +38,20 @@ def fuse_by_partitions(
         and can_fuse(users, partitions)
     ):
         return _FUSE(gm, partitions, prefix, always_return_tuple)
-    for number, partition in enumerate(partitions):
+    submodules = [
         _fuse(gm, users, list(partition), prefix + str(number), always_return_tuple)
-    tools_common.stable_topological_sort(gm)
+        for number, partition in enumerate(partitions)
+    ]
+    with up_to_date(submodules):
+        tools_common.stable_topological_sort(gm)
     gm.graph.lint()
     return gm
 
 
-def _fuse(gm: GraphModule, before: Users, nodes: list[Node], name: str, as_tuple: bool) -> None:
-    """Replace the nodes of one partition with a call to a new submodule."""
+def _fuse(
+    gm: GraphModule, before: Users, nodes: list[Node], name: str, as_tuple: bool
+) -> GraphModule:
+    """Replace the nodes of one partition with a call to a new submodule, and return that."""
     members = set(nodes)
     sources = _read_before_made(nodes)
     if not members.isdisjoint(sources):
@@ -71,6 +77,7 @@ def _fuse(gm: GraphModule, before: Users, nodes: list[Node], name: str, as_tuple
     erase = gm.graph.erase_node
     for node in reversed(nodes):
         erase(node)
+    return submodule
 
 
 def _read_before_made(nodes: Collection[Node]) -> list[Node]:

@@ -12,6 +12,7 @@ from torch.fx import Graph, GraphModule, Node, Proxy, map_arg
 
 from fastfx.ir.flow import Flow
 from fastfx.passes.splitting import Cut, Piece, dependency_order, flat_name
+from fastfx.torch.dropin.new_submodules import up_to_date
 from fastfx.torch.dropin.originals import Guard, original
 from fastfx.torch.dropin.split_assignment import Assignment
 
@@ -92,9 +93,11 @@ class _Splitter:
         for node in assignment.outside:
             if not in_order or (pieces and node.op == "placeholder"):
                 self.add_outer_source(node)
+        submodules = []
         for piece in pieces if in_order else runnable:
             submodule, inputs = self.build(piece, called[piece], entries[piece], exits[piece])
             self.call(piece, submodule, inputs)
+            submodules.append(submodule)
         if in_order and not self.outer_nodes:
             for node in assignment.outside:
                 self.add_outer_source(node)
@@ -102,7 +105,8 @@ class _Splitter:
             if node.op == "output":
                 self.outer.output(map_arg(node.args[0], self.outer_nodes.__getitem__))
 
-        result = upstream._make_graph_module(self.outer_attributes, self.outer)
+        with up_to_date(submodules):
+            result = upstream._make_graph_module(self.outer_attributes, self.outer)
         result.meta["partition_names"] = {f"submod_{piece.name}" for piece in pieces}
         return result
 

@@ -2,9 +2,12 @@
 
 from cpython.exc cimport PyErr_CheckSignals
 
-from fastfx.ir.layout cimport CALL_FUNCTION, pause_collector, resume_collector
+from fastfx.ir.copying cimport copy_mapped, state_or_none
+from fastfx.ir.layout cimport (
+    CALL_FUNCTION, GraphState, Host, as_node, host_of_graph, pause_collector, resume_collector,
+)
 from fastfx.passes.users cimport Users
-from fastfx.torch.dropin.originals cimport Original, original
+from fastfx.torch.dropin.originals cimport Guard, Original, original
 
 import operator
 
@@ -16,6 +19,8 @@ from fastfx.torch.dropin.snapshots import snapshot
 
 cdef Original LEGALIZE = original("torch.fx.passes.tools_common:legalize_graph")
 cdef Original STABLE_SORT = original("torch.fx.passes.tools_common:stable_topological_sort")
+cdef Original NODE_COPY = original("torch.fx.graph:Graph.node_copy")
+cdef Guard COPYING = Guard("torch.fx.graph:Graph.create_node", "torch.fx.graph:Graph.node_copy")
 
 # Arithmetic on sizes and the checks on it, which must run before whatever relies on them.
 cdef list URGENT = [
@@ -68,12 +73,19 @@ cdef bytearray _find_urgent(Users users):
 cdef object _rebuild(gm, list order):
     cdef dict copies = {}
     graph = torch.fx.Graph()
-    node_copy, copy_of = graph.node_copy, copies.__getitem__
+    cdef Host host = host_of_graph(graph)
+    cdef GraphState state = None
+    # Typed code may stand in for `node_copy` only where the graph part already does.
+    if host is not None and type(graph).node_copy is NODE_COPY.replacement and COPYING.holds(graph):
+        state = state_or_none(host, graph)
     cdef bint collecting = pause_collector()
     try:
         for node in order:
             PyErr_CheckSignals()
-            copies[node] = node_copy(node, copy_of)
+            if state is not None and type(node) is host.node_type:
+                copies[node] = copy_mapped(host, graph, state, as_node(host, node), copies)
+            else:
+                copies[node] = graph.node_copy(node, copies.__getitem__)
     finally:
         resume_collector(collecting)
     graph._codegen = gm.graph._codegen
