@@ -15,6 +15,7 @@ from torch import Tensor, fx, nn
 from fastfx.ir.module import attribute
 from fastfx.passes.dialect import UNKNOWN, Effect
 from fastfx.passes.report import FoldReport
+from fastfx.torch.building import graph_module, initialize
 from fastfx.torch.convert import to_fx
 from fastfx.torch.dialect import CONSTANT_PREFIX, TorchDialect
 from fastfx.torch.effects.modules import shallow_twin
@@ -64,7 +65,7 @@ class FoldedGraphModule(fx.GraphModule):
         fx_const_folded_attrs_name: str | None = None,
         device_for_folded_attrs: str = "cuda",
     ) -> None:
-        super().__init__(root, graph)
+        initialize(self, root, graph, type(self).__mro__[1].__name__)
         self.has_folding_been_run = False
         self.fx_const_folded_attrs_name = name = fx_const_folded_attrs_name
         self.device_for_folded_attrs = device_for_folded_attrs
@@ -75,7 +76,7 @@ class FoldedGraphModule(fx.GraphModule):
         for node in const_subgraph.nodes:
             if node.op in ("get_attr", "call_module"):
                 fx.graph_module._copy_attr(root, self, node.target)
-        constants = fx.GraphModule(self, const_subgraph)
+        constants = graph_module(self, const_subgraph)
         vars(constants).update({member: vars(self)[member] for member in _STATE})
         vars(self)["const_subgraph_module"] = constants
         if name is not None:
@@ -164,7 +165,8 @@ def split_const_subgraphs(
         const_graph = to_fx(folding.constant_graph())
         if len(folding.values) == 1 and type(folding.values[0]) is not tuple:
             targets, vars(root)[name] = [name], folding.values[0]
-            const_graph.output_node().args = const_graph.output_node().args[0]
+            output = const_graph.output_node()
+            output.args = (*output.all_input_nodes,)
         else:
             targets = [f"{name}.{index}" for index in range(len(folding.values))]
             vars(root)[name] = _Constants(folding.values)

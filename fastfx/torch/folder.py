@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import threading
 from collections.abc import Hashable
 from contextlib import nullcontext
@@ -18,6 +19,7 @@ from fastfx.ir.graph import Graph
 from fastfx.ir.signature import Signature
 from fastfx.passes.report import FoldReport
 from fastfx.torch import tensors
+from fastfx.torch.convert import to_fx
 from fastfx.torch.dialect import GRAPH_MODULES, TorchDialect, constant_names, runs_its_graph
 from fastfx.torch.options import Options
 from fastfx.torch.tracing.audit import Untraceable
@@ -86,6 +88,10 @@ class Fold:
         self._guards.append(guard := Guard())
         for name in names:
             guard.hold(mapping, name)
+
+    @functools.cached_property
+    def torch_graph(self) -> fx.Graph:
+        return to_fx(self.graph)
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Run the per-call graph as a GraphModule's generated code would."""

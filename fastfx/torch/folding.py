@@ -65,9 +65,10 @@ class Folded:
     _folder: Folder
 
     @property
-    def graph(self) -> Graph:
+    def graph(self) -> Graph | fx.Graph:
         """The graph that a call without gradients runs. Edits to it have no effect."""
-        return self._folder.current().graph
+        fold = self._folder.current()
+        return fold.torch_graph if isinstance(self, nn.Module) else fold.graph
 
     @property
     def report(self) -> FoldReport:

@@ -14,6 +14,7 @@ from torch.export import ExportedProgram
 from fastfx.errors import FastfxError
 from fastfx.ir.module import GraphModule, attribute, attribute_targets
 from fastfx.passes.folding import SIZE_LIMIT
+from fastfx.torch.building import graph_module
 from fastfx.torch.convert import to_fx
 from fastfx.torch.dialect import GRAPH_MODULES, TorchDialect, constant_names, runs_its_graph
 from fastfx.torch.folding import unfolded
@@ -53,7 +54,7 @@ def freeze(
         frozen = GraphModule(_copied(needed), graph)
         vars(frozen).setdefault("report", folding.report)
         return frozen
-    module = fx.GraphModule(_copied(needed), to_fx(graph), type(model).__name__)
+    module = graph_module(_copied(needed), to_fx(graph), type(model).__name__)
     module.training = model.training
     copy_hooks(model, module)
     # Each GraphModule has a class of its own, which is no part of its pickle.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import os
+import warnings
 import zipfile
 from dataclasses import replace
 from typing import Any
@@ -17,6 +18,7 @@ from torch.export.pt2_archive._package import load_pt2
 from fastfx.errors import FastfxError
 from fastfx.files import Outputs
 from fastfx.passes.report import FoldReport
+from fastfx.torch.building import graph_module
 from fastfx.torch.convert import to_fx
 from fastfx.torch.dialect import TorchDialect, unused_names
 from fastfx.torch.options import Options
@@ -26,13 +28,29 @@ _WEIGHTS = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
 _STATE_UPDATES = (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION)
 
 
+class _ProgramDialect(TorchDialect):
+    """Stores only what `torch.export.save` writes faithfully."""
+
+    def size(self, value: Any) -> int | None:
+        return super().size(value) if _is_savable(value) else None
+
+    def is_view(self, value: Any, base: Any) -> bool:
+        return _is_savable(value) and super().is_view(value, base)
+
+
+def _is_savable(value: Any) -> bool:
+    if not isinstance(value, torch.Tensor) or value.is_conj() or value.is_neg():
+        return False
+    return value.numel() > 0 and (value._base is None or value._base.dtype is value.dtype)
+
+
 def freeze_program(program: ExportedProgram, options: Options, *, copy_weights: bool) -> Any:
     """Return a program with a buffer for each constant, and a `report` attribute."""
     signature = program.graph_signature
     if signature.backward_signature is not None:
         raise FastfxError("a program that computes gradients cannot be frozen")
     weights = {**program.state_dict, **program.constants}
-    dialect = TorchDialect(program.graph_module, trainable=True)
+    dialect = _ProgramDialect(program.graph_module, trainable=True)
     updated = {spec.target for spec in signature.output_specs if spec.kind in _STATE_UPDATES}
     updated_memory = dialect.memory_of(weights[target] for target in updated)
     placeholders = program.graph.find_nodes(op="placeholder")
@@ -56,7 +74,7 @@ def freeze_program(program: ExportedProgram, options: Options, *, copy_weights: 
     if copy_weights:
         memo = exact_copies(tensors_in(weights))
         weights = {name: memo.get(id(value), value) for name, value in weights.items()}
-    module = fx.GraphModule(program.graph_module, graph)
+    module = graph_module(program.graph_module, graph)
     module.meta.update(program.graph_module.meta)
     frozen = program._update(
         module,
@@ -73,8 +91,9 @@ def freeze_program(program: ExportedProgram, options: Options, *, copy_weights: 
 def freeze_file(src: str | os.PathLike[str], dst: str | os.PathLike[str]) -> FoldReport:
     """Freeze a program that `torch.export.save` wrote. `dst` appears whole or not at all."""
     program, extra_files = _load(src)
-    frozen = freeze_program(program, Options(), copy_weights=False)
-    with Outputs() as outputs:
+    with warnings.catch_warnings(), Outputs() as outputs:
+        warnings.simplefilter("ignore", FutureWarning)  # PyTorch's, about its own internals.
+        frozen = freeze_program(program, Options(), copy_weights=False)
         torch.export.save(frozen, outputs.create(dst), extra_files=extra_files)
     return frozen.report
 
@@ -96,6 +115,9 @@ def _new_inputs(
     """Turn the constants into placeholders, drop unused weights, and return the new signature."""
     specs: dict[fx.Node, InputSpec] = {}
     for node, spec in zip(graph.find_nodes(op="placeholder"), old_specs, strict=True):
+        node.name = (
+            spec.arg.name or node.name
+        )  # Export allows names, like `input`, that a copy changes.
         if spec.kind in _WEIGHTS and not node.users and spec.target not in keep:
             graph.erase_node(node)
         else:
@@ -127,8 +149,8 @@ def _load(path: str | os.PathLike[str]) -> tuple[ExportedProgram, dict[str, Any]
         except OSError:
             raise
         except Exception as error:
-            cause = str(error).strip().partition("\n")[0]
-            raise FastfxError(f"{name} cannot be read as an exported program: {cause}") from error
+            cause = str(error).strip().partition("\n")[0].partition(". ")[0]
+            raise FastfxError(f"{name} cannot be read by torch.export.load: {cause}") from error
     if list(contents.exported_programs) != ["model"] or contents.aoti_runners:
         raise FastfxError(f"{name} must hold one exported program and no compiled code")
     return contents.exported_programs["model"], contents.extra_files

@@ -15,6 +15,7 @@ from fastfx.ir.graph import Graph
 IMMUTABLE = (torch.dtype, torch.device, torch.layout, torch.memory_format, torch.Size)
 SCALARS = frozenset([bool, int, float, complex, str, bytes, type(None), *IMMUTABLE])
 
+_ALIGNMENT = 64
 _ELSEWHERE = "memory that PyTorch did not allocate"
 
 # Unlike `data_ptr`, this does not count as a write.
@@ -149,7 +150,7 @@ def exact_copies(originals: list[Tensor]) -> dict[int, Any]:
                 continue
             storage = tensor.untyped_storage()
             if storage not in storages:
-                storages[storage] = storage.clone()
+                storages[storage] = _aligned_alike(storage, _data_address(tensor))
             twin = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
             twin.set_(storages[storage], tensor.storage_offset(), tensor.shape, tensor.stride())
             twin = twin.conj() if tensor.is_conj() else twin
@@ -157,3 +158,11 @@ def exact_copies(originals: list[Tensor]) -> dict[int, Any]:
             is_parameter = type(tensor) is nn.Parameter
             memo[id(tensor)] = nn.Parameter(twin, tensor.requires_grad) if is_parameter else twin
     return memo
+
+
+def _aligned_alike(storage: torch.UntypedStorage, address: int) -> torch.UntypedStorage:
+    """Weights mapped from a file lie at odd addresses, and BLAS rounds differently for those."""
+    start, size = address % _ALIGNMENT, storage.nbytes()
+    if not start or storage.device.type != "cpu":
+        return storage.clone()
+    return torch.UntypedStorage(start + size)[start : start + size].copy_(storage)

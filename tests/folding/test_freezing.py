@@ -58,6 +58,20 @@ def test_unused_weights_are_dropped_and_the_rest_are_its_own():
     assert_same(frozen(X), expected)
 
 
+def test_a_copied_weight_is_aligned_as_the_original_was():
+    odd = torch.frombuffer(bytearray(200), dtype=torch.float32, count=16, offset=4).view(4, 4)
+    frozen = fastfx.freeze(model(lambda self, x: x @ self.w, w=odd.copy_(X)))
+    assert frozen.w.data_ptr() != odd.data_ptr() and frozen.w.data_ptr() % 64 == odd.data_ptr() % 64
+    assert_same(saved_and_loaded(frozen).w, odd)
+
+
+def test_a_program_drops_the_weights_that_it_merges():
+    original = model(lambda m, x: x @ (m.w + m.v), w=weight(64, 64), v=weight(64, 64))
+    frozen = fastfx.freeze(torch.export.export(original, (torch.ones(64),)))
+    assert list(frozen.state_dict) == ["_FX_CONST_FOLDED_ATTRS_0"]
+    assert frozen.report.bytes_freed == 2 * frozen.report.bytes_added == 2 * original.w.nbytes
+
+
 def test_a_tied_weight_is_stored_once():
     def forward(self, ids):
         return self.table[ids] @ (self.head * 2).t() + self.table[ids] @ self.head.t()
@@ -110,6 +124,24 @@ def test_a_file_keeps_views_dynamic_shapes_and_extra_files(tmp_path):
     frozen = torch.export.load(path, extra_files=extra)
     assert_same(frozen.module()(X[:3]), original(X[:3]))
     assert compute_nodes(frozen) < compute_nodes(program) and extra == {"notes": "kept"}
+
+
+@torch.no_grad()
+def test_a_program_with_awkward_names_and_values_can_be_saved(tmp_path):
+    def forward(self, input):
+        conjugate = torch.complex(self.w, self.w).conj()
+        bits = input + self.w.view(torch.int32) + self.w
+        return input, input * conjugate, torch.cat([input, self.w[:0]]), bits
+
+    original = model(forward, w=weight(4, 4))
+    torch.export.save(fastfx.freeze(torch.export.export(original, (X,))), tmp_path / "m.pt2")
+    assert_same(torch.export.load(tmp_path / "m.pt2").module()(input=X), original(X))
+
+
+def test_a_frozen_program_can_be_unflattened():
+    original = nn.Sequential(Squared(), Squared()).requires_grad_(False)
+    program = torch.export.export(original, (X,), preserve_module_call_signature=("0",))
+    assert_same(torch.export.unflatten(fastfx.freeze(program))(X), original(X))
 
 
 def _other_zip(path):

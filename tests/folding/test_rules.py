@@ -293,6 +293,7 @@ def test_skip_report_and_meta():
     constant.meta["name"] = "changed"
     assert module.graph.find_nodes(op="call_method")[0].meta["name"] == "exp"
     assert_same(getattr(folded, constant.target), module.w.exp())
+    assert_same(fx.Interpreter(folded).run(X), module(X))
 
 
 def test_a_node_that_raises_does_so_when_called():

@@ -21,6 +21,7 @@ Pattern = Any
 
 _FIXED_TYPES = frozenset([type(None), bool, str, torch.dtype, torch.device])
 _CONTAINERS = (tuple, list, dict)
+_KEY_TYPES = frozenset([str, int])
 _MAX_DEPTH = 16
 
 
@@ -48,10 +49,9 @@ def pattern_of(value: Any, inputs: list[Any], depth: int = 0) -> Pattern:
     if kind in _FIXED_TYPES:
         return Fixed(value)
     if kind in _CONTAINERS and depth < _MAX_DEPTH:
-        items = value.items() if kind is dict else enumerate(value)
-        described = tuple((key, pattern_of(item, inputs, depth + 1)) for key, item in items)
-        if all(type(key) in (str, int) for key, _ in described):
-            return kind, described
+        if kind is not dict or _KEY_TYPES.issuperset(map(type, value)):
+            items = value.items() if kind is dict else enumerate(value)
+            return kind, tuple([(key, pattern_of(item, inputs, depth + 1)) for key, item in items])
     elif isinstance(value, Tensor) or kind is int or kind is float:
         inputs.append(value)
         return Tensor if isinstance(value, Tensor) else float

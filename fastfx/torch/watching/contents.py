@@ -16,7 +16,7 @@ from torch import Tensor, UntypedStorage, nn
 
 from fastfx.torch.watching.guard import Stamp
 
-SMALL = 64 << 10
+_SMALL = 64 << 10
 
 _FALSE_ALARMS_ALLOWED = 2
 # One reference to the tensor, and two to its storage: the tensor's and the Python object's.
@@ -89,7 +89,7 @@ class _Resize:
 def can_seal(tensor: Tensor) -> bool:
     """Tell whether a seal would see every write. Ask before making views of the tensor."""
     if tensor.is_cpu and (
-        tensor.nbytes <= SMALL or not (_SEALS_BUFFERS or isinstance(tensor, nn.Parameter))
+        tensor.nbytes <= _SMALL or not (_SEALS_BUFFERS or isinstance(tensor, nn.Parameter))
     ):
         return False
     storage = tensor.untyped_storage()

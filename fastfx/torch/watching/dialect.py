@@ -14,9 +14,10 @@ from fastfx.torch.dialect import TorchDialect, name_of
 from fastfx.torch.effects.modules import HOOKS
 from fastfx.torch.effects.rules import words
 from fastfx.torch.watching.ambient import computing_constants
-from fastfx.torch.watching.contents import SMALL, can_seal, watch_contents
+from fastfx.torch.watching.contents import can_seal, watch_contents
 from fastfx.torch.watching.guard import Guard, Stamp
 
+_LARGE_TABLE = 4 << 20
 _LOOKUPS = words("embedding index index_select getitem slice select narrow gather")
 
 
@@ -60,7 +61,11 @@ class WatchingDialect(TorchDialect):
         if not isinstance(value, Tensor):
             self._admit_all(value)
             return value
-        if not self._admit(value) and value.nbytes > SMALL and all(map(_looks_up, node.users)):
+        if (
+            not self._admit(value)
+            and value.nbytes >= _LARGE_TABLE
+            and all(map(_looks_up, node.users))
+        ):
             raise Unwatchable("checking the whole table for changes would cost more than a lookup")
         # A view of the weight itself would keep it in use, which `swap_tensors` refuses.
         alias = value.detach()
@@ -74,7 +79,11 @@ class WatchingDialect(TorchDialect):
         def call(*args: Any, **kwargs: Any) -> Any:
             module = self.attribute(target)
             is_sealed = self._admit_all(module)
-            if isinstance(module, nn.Embedding) and not is_sealed and module.weight.nbytes > SMALL:
+            if (
+                isinstance(module, nn.Embedding)
+                and not is_sealed
+                and module.weight.nbytes >= _LARGE_TABLE
+            ):
                 raise Unwatchable("checking the whole table would cost more than a lookup")
             return function(*args, **kwargs)
 
