@@ -111,7 +111,8 @@ class _CompiledGraph:
     def _constants(self, sources: list[Tensor], inputs: tuple[Any, ...]) -> tuple[Tensor, ...]:
         if ambient.is_transformed():
             return self._compute(inputs)
-        key = (ambient.settings(), *map(id, sources))
+        places = [(id(source.untyped_storage()), source.storage_offset()) for source in sources]
+        key = (ambient.settings(), *places)
         known = self._cache.get(key)
         if known is not None and all(map(Stamp.matches, known.stamps, sources)):
             return known.values

@@ -30,7 +30,9 @@ from fastfx.torch.watching.ambient import computing_constants
 CONSTANT_PREFIX: Final = "_FX_CONST_FOLDED_ATTRS"
 COMPUTED: Final[Any] = object()
 
-_IS_COMPUTED = Effect(unfoldable="the attribute is missing, or computed each time it is read")
+_HAS_NO_ROOT = Effect(unfoldable="the graph has no module to read it from")
+# A parametrized weight, for one, may be the result of dropout.
+_IS_COMPUTED = Effect(random=True, unfoldable="it is missing, or computed each time it is read")
 _IS_MUTABLE = Effect(unfoldable="it reads an object that can change unnoticed")
 _ENABLES_GRAD = Effect(unfoldable="it turns gradients on")
 GRAPH_MODULES = (fx.GraphModule, GraphModule)
@@ -128,7 +130,7 @@ class TorchDialect(Dialect):
                 return Effect(unfoldable=reason)
             return None if _may_be_quantized(value) else PURE
         if value is COMPUTED:
-            return _IS_COMPUTED
+            return _HAS_NO_ROOT if self.root is None else _IS_COMPUTED
         if type(value) in tensors.SCALARS or isinstance(value, GRAPH_MODULES):
             return PURE
         return replace(_IS_MUTABLE, container=True)

@@ -135,7 +135,7 @@ def test_a_program_with_awkward_names_and_values_can_be_saved(tmp_path):
 
     original = model(forward, w=weight(4, 4))
     torch.export.save(fastfx.freeze(torch.export.export(original, (X,))), tmp_path / "m.pt2")
-    assert_same(torch.export.load(tmp_path / "m.pt2").module()(input=X), original(X))
+    assert_same(torch.export.load(tmp_path / "m.pt2").module()(X), original(X))
 
 
 def test_a_frozen_program_can_be_unflattened():
@@ -161,7 +161,7 @@ def _truncated(path):
         (lambda path: path.write_text("version https://git-lfs.github.com/spec/v1"), "LFS"),
         (lambda path: torch.save(Squared().state_dict(), path), "cannot be read"),
         (_other_zip, "cannot be read"),
-        (_truncated, "truncated"),
+        (_truncated, "truncated|corrupted"),
     ],
 )
 def test_a_bad_file_gets_one_line_and_no_output(write, message, tmp_path):

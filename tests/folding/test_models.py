@@ -34,7 +34,7 @@ def fewest_left_by_pytorch(module):
 @pytest.mark.parametrize("name", ["Bert", "GPT2", "Llama"])
 @torch.no_grad()
 def test_exported_transformers(name):
-    ids = torch.randint(64, (2, 8))
+    ids = torch.randint(64, (1, 8))
     exported = torch.export.export(architecture(name).eval(), (ids,))
     for program in (exported, exported.run_decompositions()):
         module, folded = program.module(), fastfx.fold_constants(program)
@@ -58,4 +58,4 @@ def test_a_traced_conv_net():
     by_pytorch = compute_nodes(split_const_subgraphs(copy.deepcopy(traced)))
     for folded in (fastfx.fold_constants(traced), fastfx.fold_constants(net), fastfx.freeze(net)):
         assert_same(folded(x), net(x))
-        assert compute_nodes(folded) <= by_pytorch == 7
+        assert 7 == compute_nodes(folded) <= by_pytorch

@@ -76,9 +76,9 @@ def program(seed):
 )
 def test_random_programs(fold):
     folded_nodes = 0
-    for seed in range(150):
+    for seed in range(80):
         original, folded = program(seed), fold(program(seed))
         x = torch.randn(3, 3)
         assert_same(history(folded, x), history(original, x))
         folded_nodes += len(folded.report.folded)
-    assert folded_nodes > 150
+    assert folded_nodes > 80

@@ -17,6 +17,7 @@ from tests.folding.helpers import (
     history,
     model,
     operators_run,
+    saved_and_loaded,
     weight,
 )
 
@@ -206,6 +207,7 @@ def test_symbolic_shapes_stay_symbolic():
     longer = torch.randn(7, 4)
     assert_same(folded(longer), module(longer))
     assert "exp" not in operators_run(folded, longer)
+    assert_same(saved_and_loaded(folded)(longer), module(longer))
 
 
 @pytest.mark.parametrize("context", [FakeTensorMode, lambda: torch.device("meta")])

@@ -154,11 +154,11 @@ def test_python_state_is_followed(monkeypatch):
     bias = 0.0
 
     def forward(self, x):
-        scale = self.config.scale * self.table["scale"] * self.factor * GAIN
+        scale = self.config.scale * self.table["scale"] * self.factor * GAIN * self.w.gain
         return x + self.w.exp() * scale * OFFSET + bias + self.training
 
     module = build(forward, config=SimpleNamespace(scale=1.0), table={"scale": 1.0})
-    type(module).factor = 1.0
+    type(module).factor = module.w.gain = 1.0
     folded = fastfx.fold_constants(module)
     for change in [
         lambda: setattr(module.config, "scale", 2.0),
@@ -169,6 +169,7 @@ def test_python_state_is_followed(monkeypatch):
         lambda: monkeypatch.setitem(globals(), "OFFSET", torch.zeros(4)),
         lambda: OFFSET.add_(7),
         lambda: setattr(forward.__closure__[0], "cell_contents", 8.0),
+        lambda: setattr(module.w, "gain", 9.0),
         folded.train,
         lambda: setattr(type(module), "forward", lambda self, x: x - self.w.exp()),
     ]:

@@ -145,6 +145,8 @@ class Audit:
     def _visit(self, value: Any) -> None:
         if isinstance(value, Tensor):
             self.tensors[id(value)] = value
+            if vars(value):
+                self._add_namespace(vars(value), is_instance=True)
         elif value is torch.no_grad or value is torch.is_grad_enabled:
             self.reads_grad_mode = True
         elif id(value) in _HARMLESS or isinstance(value, (*_IMMUTABLE, *_OPERATORS, WeightNorm)):
@@ -252,7 +254,8 @@ class Audit:
             self._hold_all(members)
         for name in ("_parameters", "_buffers", "_modules", *HOOKS):
             self._hold_all(members[name])
-        self._pending += members["_modules"].values()
+        for name in ("_parameters", "_buffers", "_modules"):
+            self._pending += members[name].values()
 
     def _hold_all(self, container: Any) -> None:
         self._guard.hold_all(container)
