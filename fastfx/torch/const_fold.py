@@ -38,6 +38,9 @@ _last_taken: WeakKeyDictionary[nn.Module, dict[str, int]] = WeakKeyDictionary()
 class _Constants(tuple[Any, ...]):
     """Several constants under one name. A graph can read each by a target such as `name.3`."""
 
+    # A GraphModule that copies one of them asks its holder for this.
+    _non_persistent_buffers_set: frozenset[str] = frozenset()
+
     def __getattr__(self, index: str) -> Any:
         if not index.isdecimal() or int(index) >= len(self):
             raise AttributeError(index)

@@ -86,7 +86,8 @@ def _references(item: Any) -> list[Any]:
         return [*named, item.__closure__, item.__defaults__, item.__kwdefaults__]
     if isinstance(item, nn.Module) and not isinstance(item, fx.GraphModule):
         return [vars(item), getattr(type(item), "forward", None)]
-    return gc.get_referents(item)
+    # The collector does not look into an instance's dict whose values are stored in the instance.
+    return list(item.values()) if isinstance(item, dict) else gc.get_referents(item)
 
 
 def memory_keys(tensor: Tensor) -> tuple[Hashable, ...]:

@@ -207,7 +207,7 @@ class Audit:
     def _visit_foreign_function(self, function: Any) -> None:
         if _is_known_function(function):
             return
-        if getattr(function, "__code__", None) is _DECORATED_CODE:
+        if getattr(function, "__globals__", None) is vars(torch.utils._contextlib):
             # A context manager as a decorator: the tracer sees any setting that it changes.
             self.reads_grad_mode = True
             self._pending.append(function.__wrapped__)
@@ -325,5 +325,4 @@ def _describe(value: Any) -> str:
     return value.__qualname__ if module in (None, "builtins") else f"{module}.{value.__name__}"
 
 
-_DECORATED_CODE = torch.no_grad()(_describe).__code__
 _MODULE_INTERNALS = frozenset(vars(nn.Module()))
