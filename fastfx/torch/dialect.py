@@ -313,4 +313,6 @@ def _may_be_quantized(tensor: Tensor) -> bool:
 
 
 def _widens(node: Any) -> bool:
-    return name_of(node.target) in _WIDENING and torch.bool not in node.args
+    """Arithmetic with a Python integer keeps the dtype."""
+    keeps_narrow = any(value is torch.bool or type(value) is int for value in node.args)
+    return name_of(node.target) in _WIDENING and not keeps_narrow
