@@ -158,7 +158,10 @@ def test_wrapped_functions_are_registered_before_the_first_call(switch):
         copy.copy,
         copy.deepcopy,
         lambda gm: pickle.loads(pickle.dumps(gm)),
-        torch.jit.script,
+        pytest.param(
+            getattr(torch.jit, "script", None),
+            marks=pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="no TorchScript"),
+        ),
         fx.symbolic_trace,
         _LazyGraphModule.from_graphmodule,
         lambda gm: torch.export.export(gm, (X,)).module(),
@@ -179,10 +182,10 @@ def test_a_module_that_was_never_called_can_be_used(switch, use):
         lambda gm: lambda x: gm(x),
         lambda gm: lambda x: gm.forward(x),
         lambda gm: lambda x: type(gm).forward(gm, x),
-        lambda gm: lambda x: gm.forward(x) * len(inspect.signature(gm.forward).parameters),
+        lambda gm: lambda x: gm.forward(x) * gm.forward.__code__.co_argcount,
         lambda gm: lambda x: checkpoint(gm.forward, x, use_reentrant=False),
     ],
-    ids=["itself", "child", "closure", "forward", "unbound", "signature", "checkpoint"],
+    ids=["itself", "child", "closure", "forward", "unbound", "code", "checkpoint"],
 )
 def test_dynamo_traces_a_module_that_was_never_called(wrap, still_on):
     def captured(make):
@@ -205,6 +208,14 @@ def test_dynamo_traces_a_module_that_was_never_called(wrap, still_on):
 
     net = Net()
     assert captured(lambda: fx.symbolic_trace(net)) == captured(made_under_install)
+
+
+def test_dynamo_can_inspect_a_module_that_was_never_called(switch):
+    def count(x):
+        return x * len(inspect.signature(gm.forward).parameters)
+
+    gm = fx.symbolic_trace(Net())
+    assert torch.equal(torch.compile(count, backend="eager", fullgraph=True)(X), X * 2)
 
 
 def test_strict_export_of_a_child_that_was_never_called(switch):

@@ -1,5 +1,9 @@
+from typing import Any
+
 from torch.fx import GraphModule
 from torch.fx.graph import PythonCode
+from torch.nn import Module
 
 def recompile(self: GraphModule) -> PythonCode: ...
 def refresh(module: GraphModule) -> None: ...
+def wrap_module(self: Any, value: Module) -> Any: ...

@@ -18,6 +18,7 @@ cdef Original FROM_SOURCE = original("torch.fx.graph_module:_forward_from_src")
 cdef Original FROM_SOURCE_IN_DYNAMO = original(
     "torch._dynamo.convert_frame:fx_forward_from_src_skip_result"
 )
+cdef Original WRAP_MODULE = original("torch._dynamo.variables.builder:VariableBuilder.wrap_module")
 cdef Guard PLAIN_COMPILER = Guard(
     "torch.fx.graph_module:_method_from_src", "torch.fx.graph_module:_exec_with_source"
 )
@@ -49,6 +50,13 @@ def refresh(module):
         if isinstance(child, upstream.GraphModule):
             refresh(child)
     type(module).__call__ = new_call()
+
+
+def wrap_module(self, value):
+    """Dynamo meets a module. It reads classes without running descriptors, so compile first."""
+    if isinstance(value, upstream.GraphModule):
+        _ = type(value).forward
+    return WRAP_MODULE.function(self, value)
 
 
 cdef keep_specs(module):

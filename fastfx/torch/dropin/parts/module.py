@@ -12,7 +12,11 @@ def _apply(patch: Patch) -> None:
 
 
 def _apply_under_dynamo(patch: Patch) -> None:
-    """Nothing to edit: `recompile` accepts Dynamo's own wrapper once it has been recognised."""
+    from torch._dynamo.variables.builder import VariableBuilder
+
+    from fastfx.torch.dropin import module
+
+    patch.method(VariableBuilder, "wrap_module", module.wrap_module)
 
 
 MODULE = Part(
@@ -32,7 +36,10 @@ MODULE = Part(
 )
 UNDER_DYNAMO = Part(
     "module under dynamo",
-    {"torch._dynamo.convert_frame": ["fx_forward_from_src_skip_result"]},
+    {
+        "torch._dynamo.convert_frame": ["fx_forward_from_src_skip_result"],
+        "torch._dynamo.variables.builder": [],  # Only wrapped, so any version will do.
+    },
     _apply_under_dynamo,
     needs=["module"],
 )
