@@ -38,7 +38,7 @@ UNDER_DYNAMO = Part(
     "module under dynamo",
     {
         "torch._dynamo.convert_frame": ["fx_forward_from_src_skip_result"],
-        "torch._dynamo.variables.builder": [],  # Only wrapped, so any version will do.
+        "torch._dynamo.variables.builder": ["VariableBuilder.wrap_module"],
     },
     _apply_under_dynamo,
     needs=["module"],
