@@ -4,7 +4,7 @@ cimport cython
 from cpython.exc cimport PyErr_CheckSignals
 
 from fastfx.ir.flow cimport Flow, position
-from fastfx.ir.layout cimport CALL_MODULE, OUTPUT, pause_collector, resume_collector
+from fastfx.ir.layout cimport CALL_MODULE, OUTPUT
 
 from fastfx.errors import GraphError
 
@@ -95,7 +95,6 @@ cdef class Cut:
         A submodule's path is flattened to one name. Returns what stands for each of `wanted`.
         """
         cdef Py_ssize_t index
-        cdef bint collecting = pause_collector()
         try:
             for node, stand_in in given.items():
                 self.copies[self._find(node)] = stand_in
@@ -104,7 +103,6 @@ cdef class Cut:
                 self.copies[index] = self._copy_node(index, graph, keep_names)
             return tuple([self._copy_of(self._find(node)) for node in wanted])
         finally:
-            resume_collector(collecting)
             for index in piece.members + [self._find(node) for node in given]:
                 self.copies[index] = None
 

@@ -10,7 +10,7 @@ from torch.fx.passes.utils import fuser_utils as upstream
 
 from fastfx.passes.partitioning import can_fuse
 from fastfx.passes.users import Users
-from fastfx.torch.dropin.new_submodules import up_to_date
+from fastfx.torch.dropin.bulk import collector_paused, up_to_date
 from fastfx.torch.dropin.originals import Guard, original
 from fastfx.torch.dropin.snapshots import snapshot
 from fastfx.torch.dropin.upstream import variant
@@ -38,12 +38,13 @@ def fuse_by_partitions(
         and can_fuse(users, partitions)
     ):
         return _FUSE(gm, partitions, prefix, always_return_tuple)
-    submodules = [
-        _fuse(gm, users, list(partition), prefix + str(number), always_return_tuple)
-        for number, partition in enumerate(partitions)
-    ]
-    with up_to_date(submodules):
-        tools_common.stable_topological_sort(gm)
+    with collector_paused():
+        submodules = [
+            _fuse(gm, users, list(partition), prefix + str(number), always_return_tuple)
+            for number, partition in enumerate(partitions)
+        ]
+        with up_to_date(submodules):
+            tools_common.stable_topological_sort(gm)
     gm.graph.lint()
     return gm
 

@@ -12,7 +12,7 @@ from torch.fx import Graph, GraphModule, Node, Proxy, map_arg
 
 from fastfx.ir.flow import Flow
 from fastfx.passes.splitting import Cut, Piece, dependency_order, flat_name
-from fastfx.torch.dropin.new_submodules import up_to_date
+from fastfx.torch.dropin.bulk import collector_paused, up_to_date
 from fastfx.torch.dropin.originals import Guard, original
 from fastfx.torch.dropin.split_assignment import Assignment
 
@@ -49,7 +49,8 @@ def stand_in_for(name: str) -> Callable[..., GraphModule]:
             assignment = Assignment(callback, options.partition_affix)
             if assignment.assign(m.graph):
                 try:
-                    return _Splitter(m, assignment, options).split()
+                    with collector_paused():
+                        return _Splitter(m, assignment, options).split()
                 except Exception:
                     pass  # The graph is as it was, and PyTorch has its own words for what is wrong.
             callback = assignment.replay()

@@ -1,9 +1,22 @@
-"""Spare the submodules that a pass has just built a second round of code generation."""
+"""Savings for a pass that builds many submodules at once."""
 
+import gc
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from torch.fx import GraphModule
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """Nearly all that such a pass allocates stays alive, so looking for garbage is wasted."""
+    was_running = gc.isenabled()
+    try:
+        gc.disable()
+        yield
+    finally:
+        if was_running:
+            gc.enable()
 
 
 @contextmanager
