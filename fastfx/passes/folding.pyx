@@ -247,7 +247,11 @@ cdef class Copier:
     cdef int add(self, Py_ssize_t i, op, target, args, kwargs) except -1:
         PyErr_CheckSignals()
         node = self.flow.nodes[i]
-        cdef NodeBase made = create_node(self.state, op, target, args, kwargs, node.name, node.type)
+        name = node.name
+        cdef NodeBase made = create_node(self.state, op, target, args, kwargs, name, node.type)
+        if made.name is not name:  # Export assigns names, such as "input", and refers to them.
+            made.name = name
+            self.state.used_names.add(name)
         if node.meta:
             made.meta = copy.copy(node.meta)
         self.copies[i] = made

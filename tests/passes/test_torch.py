@@ -101,3 +101,11 @@ def test_sorting_moves_the_nodes_of_the_same_graph():
     nodes[1].prepend(nodes[3])
     assert passes.sort_topologically(module)
     assert module.graph is graph and list(graph.nodes) == nodes == sorted(nodes)
+
+
+def test_a_frozen_program_keeps_an_input_named_like_a_builtin():
+    x = torch.randn(2, 3)
+    program = torch.export.export(nn.Linear(3, 3), (x,))
+    frozen = fastfx.freeze(program)
+    assert frozen.graph_signature.user_inputs == ("input",)
+    assert torch.equal(frozen.module()(x), program.module()(x))
