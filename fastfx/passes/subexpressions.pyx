@@ -5,12 +5,15 @@ from cpython.exc cimport PyErr_CheckSignals
 
 from fastfx.ir.flow cimport Flow
 from fastfx.ir.ints cimport Ints
+from fastfx.ir.layout cimport OUTPUT
 from fastfx.passes.comparison cimport Numbers, hash_arguments, same_arguments
 from fastfx.passes.edits cimport erase_nodes, replace_inputs
-from fastfx.passes.effects cimport IMPURE, SETS_MODE, UNKNOWN, Effects
+from fastfx.passes.effects cimport IMPURE, JOINS, SETS_MODE, UNKNOWN, WRITES, Effects
 from fastfx.passes.storage cimport (
     ESCAPES, HAS_MUTABLE_LITERAL, OF_SOURCE, Storage, group_of, is_written, state_of,
 )
+
+from operator import getitem
 
 from fastfx.passes.subject import Subject
 
@@ -53,7 +56,8 @@ cdef class Numbering:
             room *= 2
         self.storage, self.flow = storage, storage.flow
         self.numbers = Numbers(self.flow)
-        self.originals, self.hashes, self.returned = self.numbers.of, Ints(size), Ints(size)
+        self.originals, self.hashes = self.numbers.of, Ints(size)
+        self.returned = returned_results(storage)
         self.table, self.latest_write = Ints(room, -1), Ints(storage.groups.size, -1)
         self.latest_barrier = self.latest_source_write = self.latest_outside_write = -1
         for i in range(size):
@@ -82,7 +86,6 @@ cdef class Numbering:
         cdef size_t code = hash_arguments(self.numbers, i, self.storage.effects.kinds.at[i])
         cdef Py_ssize_t slot = code & mask
         self.hashes.at[i] = code
-        self.returned.at[i] = self.storage.marks.at[i] & ESCAPES
         while self.table.at[slot] >= 0:
             earlier = self.table.at[slot]
             if self.hashes.at[earlier] == self.hashes.at[i] and self.same_call(earlier, i):
@@ -117,6 +120,37 @@ cdef class Numbering:
     cdef bint same_call(self, Py_ssize_t i, Py_ssize_t j) except -1:
         cdef Ints kinds = self.storage.effects.kinds
         return kinds.at[i] == kinds.at[j] and same_arguments(self.numbers, i, self.numbers, j)
+
+
+cdef Ints returned_results(Storage storage):
+    """Mark the nodes that may make something new which the caller gets.
+
+    An input may be a list, so `a * b` on values made from inputs may hold the items of `a`. It
+    never holds `a` itself, and where `a` is such a product too, its items are none of its making.
+    """
+    cdef Flow flow = storage.flow
+    cdef Ints returned = Ints(flow.size), only_items = Ints(flow.size, True)
+    cdef Py_ssize_t i, k
+    cdef bint joins, picks
+    for i in reversed(range(flow.size)):
+        if flow.ops[i] == OUTPUT:
+            for k in range(flow.input_start[i], flow.input_start[i + 1]):
+                only_items.at[flow.inputs[k]] = False
+        elif storage.marks.at[i] & ESCAPES:
+            joins = storage.effects.flags.at[i] & (JOINS | WRITES) == JOINS
+            picks = flow.targets[i] is getitem
+            returned.at[i] = not (only_items.at[i] and (joins or picks))
+            operands = flow.args[i][:1] if picks else flow.args[i]
+            if (joins or not returned.at[i]) and is_flat(operands):
+                continue
+            for k in range(storage.alias_start.at[i], storage.alias_start.at[i + 1]):
+                only_items.at[storage.aliased.at[k]] = False
+    return returned
+
+
+cdef bint is_flat(tuple args) except -1:
+    """Whether no argument is a list or the like, whose items could be nodes."""
+    return not any([isinstance(arg, (tuple, list, dict)) for arg in args])
 
 
 cdef int merge(Flow flow, Ints originals) except -1:

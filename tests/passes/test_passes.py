@@ -102,6 +102,30 @@ def test_what_stops_a_merge():
         assert merges(of_weight, between=between, w=w, v=other) == expected
 
 
+@pytest.mark.parametrize("inner", [operator.add, operator.mul, operator.getitem])
+@pytest.mark.parametrize("outer", [operator.add, operator.mul])
+def test_arithmetic_on_inputs_alone_is_merged(inner, outer):
+    module = module_of(lambda b, x, y: b(outer, b(inner, x, y), b(inner, x, y)))
+    assert eliminate_common_subexpressions(module)
+    assert calls(module) == [inner.__name__, outer.__name__]
+
+
+@pytest.mark.parametrize(
+    "gather",
+    [
+        lambda b, one, two: b(operator.add, [one], [two]),
+        lambda b, one, two: b(operator.mul, b(operator.add, [one], [two]), 1),
+        lambda b, one, two: b(operator.add, b(list, [one]), b(list, [two])),
+        lambda b, one, two: b(operator.mul, b(operator.getitem, [one, two], slice(2)), 1),
+        lambda b, one, two: [b(operator.getitem, one, 0), b(operator.getitem, two, 0)],
+    ],
+)
+def test_sums_that_the_caller_gets_in_a_list_stay_apart(gather):
+    module = module_of(lambda b, x: gather(b, b(operator.add, x, x), b(operator.add, x, x)))
+    eliminate_common_subexpressions(module)
+    assert not np.shares_memory(*module(np.ones((2, 2))))
+
+
 def test_results_that_the_caller_gets_stay_apart():
     def body(b, x):
         inner, first, second = (b(np.exp, x) for _ in range(3))
