@@ -18,6 +18,7 @@ from fastfx.numpy.effects import function_effect, method_effect
 from fastfx.numpy.sizes import allocated_size, is_plain_array, owner_of, stored_size
 from fastfx.passes.dialect import PURE, UNKNOWN, Dialect, Effect
 from fastfx.passes.operators import python_effect
+from fastfx.passes.quantization import DEQUANTIZES, is_dequantized, may_be_quantized
 
 _OPAQUE = Effect(unfoldable="it is not an array or an immutable value", container=True)
 _ABSENT = Effect(unfoldable="the graph has no module that holds it", container=True)
@@ -43,14 +44,17 @@ class NumpyDialect(Dialect):
                 return _ABSENT
             if not (is_plain_array(value) or _is_constant(value)):
                 return _OPAQUE
-            hidden = self._hidden_writes
-            return _REACHABLE if hidden and not hidden.isdisjoint(self._keys(target)) else PURE
+            if self._hidden_writes and not self._hidden_writes.isdisjoint(self._keys(target)):
+                return _REACHABLE
+            return None if is_plain_array(value) and may_be_quantized(value) else PURE
         if op == "call_module":
             self._unknown_code[id(target)] = target, self._find(target)
             return UNKNOWN
         return python_effect(target) if op == "call_function" else None
 
     def node_effect(self, node: Any) -> Effect:
+        if node.op == "get_attr":
+            return DEQUANTIZES if is_dequantized(node, self._find(node.target)) else PURE
         if node.op == "call_function":
             effect = function_effect(node.target, node.args, node.kwargs)
             if effect.unknown:

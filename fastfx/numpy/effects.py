@@ -25,16 +25,18 @@ _FUNCTIONS = {
         nanmean nanmin nanstd nansum nanvar ndim ones_like percentile polyval prod ptp quantile
         resize result_type roll searchsorted sinc size sort stack std sum take take_along_axis
         tensordot trace tril triu var vdot vstack zeros_like pad array nan_to_num
+        angle bartlett blackman diagflat digitize kaiser nanargmax nanargmin nancumprod nancumsum
+        nanmedian nanprod packbits partition argpartition select unpackbits vander
         fft.fft fft.fftfreq fft.fftshift fft.ifft fft.ifftshift fft.irfft fft.rfft fft.rfftfreq
         linalg.cholesky linalg.det linalg.eigvals linalg.eigvalsh linalg.inv linalg.matrix_rank
         linalg.multi_dot linalg.norm linalg.pinv linalg.solve""",
     _GROWS: "arange dot empty eye full identity kron linspace ones outer repeat tile tri zeros",
     Effect(container=True, grows=True): "where",
-    _MANY: """nonzero shape unique tril_indices triu_indices
+    _MANY: """nonzero shape unique diag_indices tril_indices triu_indices gradient unravel_index
         linalg.eig linalg.eigh linalg.lstsq linalg.qr linalg.slogdet linalg.svd""",
     # Each may return its input or a view of it, if only for some arguments.
-    _ALIASES: """around asanyarray asarray ascontiguousarray asfortranarray broadcast_to diag
-        diagonal diff einsum expand_dims flip fliplr flipud imag moveaxis ravel real reshape
+    _ALIASES: """around block asanyarray asarray ascontiguousarray asfortranarray broadcast_to
+        diag diagonal diff einsum expand_dims flip fliplr flipud imag moveaxis ravel real reshape
         rollaxis rot90 round squeeze swapaxes transpose linalg.matrix_power
         fft.fft2 fft.fftn fft.ifft2 fft.ifftn lib.stride_tricks.sliding_window_view""",
     _MANY_VIEWS: """array_split atleast_1d atleast_2d atleast_3d broadcast_arrays dsplit hsplit

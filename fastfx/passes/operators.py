@@ -16,6 +16,11 @@ _AUGMENTS = Effect(aliases=(0,), writes=(0,))
 _EXTENDS = replace(_AUGMENTS, aliases=ALL, joins=True)
 
 
+def words(text: str) -> frozenset[str]:
+    """Return the names in a text."""
+    return frozenset(text.split())
+
+
 def _each(owner: Any, names: str, effect: Effect) -> dict[Any, Effect]:
     return {getattr(owner, name): effect for name in names.split()}
 

@@ -179,3 +179,21 @@ def test_freeze_drops_unused_weights():
 def test_other_things_are_refused(function):
     with pytest.raises(TypeError, match="wrap a graph in a GraphModule"):
         function(fastfx.Graph())
+
+
+@pytest.mark.parametrize("fold", [fastfx.fold_constants, fastfx.freeze])
+@pytest.mark.parametrize(
+    ("dtype", "prepare", "stays"),
+    [
+        (np.int8, lambda b: b("astype", b.q, np.float32), True),
+        (np.int8, lambda b: b(np.multiply, b(np.transpose, b.q), 0.5), True),
+        (np.int32, lambda b: b(operator.and_, b(operator.rshift, b.q, 4), 15), True),
+        (np.uint8, lambda b: b("astype", b.q, bool), False),
+        (np.int32, lambda b: b(np.multiply, b.q, 2), False),
+    ],
+)
+def test_dequantization_stays(fold, dtype, prepare, stays):
+    module = module_of(lambda b, x: b(np.matmul, x, prepare(b)), q=np.ones((2, 2), dtype))
+    folded = fold(module)
+    assert calls(folded) == (calls(module) if stays else ["matmul"])
+    assert ("dequantizes" in str(folded.report)) == stays

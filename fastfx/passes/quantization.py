@@ -1,0 +1,57 @@
+"""Telling a weight that the graph dequantizes. It is stored small on purpose, and stays so."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from fastfx.passes.dialect import Effect
+from fastfx.passes.operators import words
+
+DEQUANTIZES = Effect(unfoldable="it dequantizes a weight, which is stored small on purpose")
+
+# By name, which is much the same for functions, methods and operators in every framework.
+_UNPACKING = words("rshift right_shift bitwise_right_shift")
+_WIDENING = words(
+    """to float half bfloat16 double type type_as to_copy convert_element_type astype float16
+    float32 float64 mul multiply sub subtract div divide truediv true_divide"""
+)
+_REARRANGING = words(
+    """t getattr transpose permute view unsafe_view reshape flatten unflatten squeeze unsqueeze
+    expand expand_dims getitem slice select split chunk stack cat concatenate contiguous clone
+    detach alias int long and bitwise_and add"""
+)
+# A shorter vector of bytes is more likely a mask or a table than a flattened matrix.
+_PACKED_VECTOR = 1024
+
+
+def may_be_quantized(weight: Any) -> bool:
+    """Tell whether an array or tensor has the shape and type of a quantized or packed matrix."""
+    kind = _dtype_name(weight.dtype)
+    if kind == "bool" or (weight.ndim < 2 and weight.nbytes < _PACKED_VECTOR):
+        return False
+    return weight.itemsize == 1 or kind in ("int32", "uint32")
+
+
+def is_dequantized(source: Any, weight: Any) -> bool:
+    """Tell whether the graph widens or unpacks the weight that a node reads, however arranged."""
+    if not may_be_quantized(weight):
+        return False
+    telling = _UNPACKING | _WIDENING if weight.itemsize == 1 else _UNPACKING
+    pending, seen = [source], {source}
+    while pending:
+        for user in pending.pop().users:
+            name = str(getattr(user.target, "__name__", user.target)).partition(".")[0].strip("_")
+            if name in telling and not _makes_mask(user):
+                return True
+            if name in _REARRANGING and user not in seen:
+                seen.add(user)
+                pending.append(user)
+    return False
+
+
+def _makes_mask(node: Any) -> bool:
+    return "bool" in map(_dtype_name, (*node.args[1:2], node.kwargs.get("dtype")))
+
+
+def _dtype_name(dtype: Any) -> str:
+    return str(getattr(dtype, "__name__", dtype)).rpartition(".")[2]
