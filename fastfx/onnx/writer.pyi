@@ -5,6 +5,8 @@ from fastfx.onnx.external import DataLayout
 from fastfx.onnx.model import Model
 from fastfx.onnx.pieces import Piece
 
+SMALL: int
+
 @final
 class Encoding:
     def __new__(cls, model: Model, layout: DataLayout | None) -> Encoding: ...
