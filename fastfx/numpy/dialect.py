@@ -66,6 +66,9 @@ class NumpyDialect(Dialect):
             return UNKNOWN  # Any object may have a method with the name of one of an array's.
         return method_effect(node.target, node.args, node.kwargs)
 
+    def is_array(self, node: Any) -> bool:
+        return node.type is np.ndarray
+
     def storages(self, node: Any) -> Iterator[Hashable]:
         # With no module, nothing shows which attributes are tied.
         return iter([_FOREIGN]) if self.root is None else self._keys(node.target)

@@ -47,14 +47,19 @@ cdef size_t hash_arguments(Numbers numbers, Py_ssize_t i, size_t seed) except? 0
     """Hash the arguments of a node that has no mutable literal."""
     cdef size_t code = hash_of(numbers, numbers.flow.args[i], seed, 0)
     kwargs = numbers.flow.kwargs[i]
-    return hash_of(numbers, kwargs, code, 0) if kwargs else code
+    return hash_of(numbers, by_name(kwargs), code, 0) if kwargs else code
 
 
 cdef bint same_arguments(Numbers ours, Py_ssize_t i, Numbers theirs, Py_ssize_t j) except -1:
     if not same(ours, ours.flow.args[i], theirs, theirs.flow.args[j], 0):
         return False
     first, second = ours.flow.kwargs[i], theirs.flow.kwargs[j]
-    return not (first or second) or same(ours, first, theirs, second, 0)
+    return not (first or second) or same(ours, by_name(first), theirs, by_name(second), 0)
+
+
+cdef list by_name(kwargs):
+    """The order in which a call passes its keywords makes no difference."""
+    return [(name, kwargs[name]) for name in sorted(kwargs)]
 
 
 cdef size_t hash_of(Numbers numbers, argument, size_t code, int depth) except? 0:

@@ -94,6 +94,13 @@ class Dialect:
         """Return the effect of a node whose target alone does not tell."""
         return UNKNOWN
 
+    def is_array(self, node: Any) -> bool:
+        """Tell whether a placeholder is known to be one array, and so no list that holds others.
+
+        `x += w` and `x[0] = w` copy into an array, where a list would keep `w` for its owner.
+        """
+        return False
+
     def storages(self, node: Any) -> Iterable[Hashable]:
         """Name the memory that a source reads. Sources that may overlap have a key in common."""
         return (node.target,)

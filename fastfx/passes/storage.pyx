@@ -52,7 +52,8 @@ cdef class Storage:
             self.origins.at[state_of(self, i)] |= OF_SOURCE
         elif self.flow.ops[i] == PLACEHOLDER:
             self.origins.at[i] |= OF_INPUT
-            self.depths.at[i] = MAX_DEPTH
+            if not self.effects.dialect.is_array(self.flow.nodes[i]):
+                self.depths.at[i] = MAX_DEPTH
         if flags & CONTAINER:
             self.depths.at[i] = MAX_DEPTH if self.flow.ops[i] == GET_ATTR else 1
         if self.gather(self.flow.args[i], None, 0) or (

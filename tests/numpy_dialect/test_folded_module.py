@@ -197,3 +197,12 @@ def test_dequantization_stays(fold, dtype, prepare, stays):
     folded = fold(module)
     assert calls(folded) == (calls(module) if stays else ["matmul"])
     assert ("dequantizes" in str(folded.report)) == stays
+
+
+@pytest.mark.parametrize("kind", [np.ndarray, None])
+def test_a_constant_is_added_into_an_input_only_if_that_cannot_be_a_list(kind):
+    module = module_of(lambda b, x: b(operator.iadd, x, b(np.exp, b.w)), w=np.zeros(2))
+    module.graph.find_nodes(op="placeholder")[0].type = kind
+    folded = fastfx.fold_constants(module)
+    assert folded.report.folded == (("exp",) if kind else ())
+    assert folded(np.ones(2)).tolist() == [2, 2]

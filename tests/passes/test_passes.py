@@ -79,6 +79,13 @@ def test_lookalike_literals_are_not_merged(first, second):
     assert not merges(times(first), times(second))
 
 
+def test_the_order_of_keywords_does_not_matter():
+    assert merges(
+        lambda b, x: b(np.sum, x, axis=0, keepdims=True),
+        lambda b, x: b(np.sum, x, keepdims=True, axis=0),
+    )
+
+
 def test_what_stops_a_merge():
     def exp(b, x):
         return b(np.exp, b(np.ravel, b(np.sin, x)))
