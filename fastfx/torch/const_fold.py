@@ -21,6 +21,7 @@ from fastfx.torch.dialect import CONSTANT_PREFIX, TorchDialect
 from fastfx.torch.effects.modules import shallow_twin
 from fastfx.torch.effects.rules import union
 from fastfx.torch.folder import Folder
+from fastfx.torch.folding import unfolded
 from fastfx.torch.options import Options
 from fastfx.torch.pickling import copy_hooks, exact_reduction, graph_call
 from fastfx.torch.watching import ambient
@@ -156,6 +157,7 @@ def split_const_subgraphs(
         device_for_folded_attrs: Accepted for compatibility. See `FoldedGraphModule`.
         is_impure_node: Nodes for which it is true may do anything to what they receive.
     """
+    module = unfolded(module)
     traced = module if isinstance(module, fx.GraphModule) else _trace(module)
     dialect = _Dialect(traced, is_impure_node)
     skip = skip_folding_node_fn and _with_nested(skip_folding_node_fn)

@@ -171,6 +171,11 @@ def _class_for(original: type) -> type:
     members = {"forward": _Forward(original), "__module__": __name__}
     if not issubclass(original, fx.GraphModule):
         bases += (original,)
+        # `register_parametrization` gives a module a new class, which the model must get.
+        members["__class__"] = property(
+            lambda self: type(self._folder.model),
+            lambda self, kind: setattr(self._folder.model, "__class__", kind),
+        )
     elif has_own_call(original):
         members["__call__"] = lambda self, /, *args, **kwargs: self._folder.model(*args, **kwargs)
     return type(f"Folded{original.__name__}", bases, members)

@@ -84,7 +84,11 @@ def freeze_program(program: ExportedProgram, options: Options, *, copy_weights: 
         },
         constants={name: value for name, value in weights.items() if name in program.constants},
     )
-    vars(frozen)["report"] = folding.report
+    unsized = {node.name for node in program.graph.nodes if "unbacked_bindings" in node.meta}
+    reasons = dict.fromkeys(named, "a preserved module's signature names it")
+    reasons |= dict.fromkeys(unsized, "the program's symbolic sizes refer to its result")
+    left = {name: reasons.get(name, reason) for name, reason in folding.report.left.items()}
+    vars(frozen)["report"] = replace(folding.report, left=left)
     return frozen
 
 

@@ -72,6 +72,13 @@ def test_a_program_drops_the_weights_that_it_merges():
     assert frozen.report.bytes_freed == 2 * frozen.report.bytes_added == 2 * original.w.nbytes
 
 
+def test_a_number_that_a_program_reads_from_a_weight_stays():
+    original = model(lambda self, x: x * self.w.max().item(), w=weight(4, 4))
+    frozen = fastfx.freeze(torch.export.export(original, (X,)))
+    assert "symbolic sizes" in frozen.report.left["item"]
+    assert_same(frozen.module()(X), original(X))
+
+
 def test_a_tied_weight_is_stored_once():
     def forward(self, ids):
         return self.table[ids] @ (self.head * 2).t() + self.table[ids] @ self.head.t()

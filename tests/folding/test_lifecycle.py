@@ -280,6 +280,7 @@ RECAPTURES = {
     "compile": lambda m, x: torch.compile(m, backend="eager", fullgraph=True),
     "fold": lambda m, x: fastfx.fold_constants(m),
     "vmap": lambda m, x: lambda y: torch.vmap(m)(y[None])[0],
+    "split": lambda m, x: fastfx.split_const_subgraphs(m),
     "as a submodule": lambda m, x: fx.symbolic_trace(nn.Sequential(m)),
 }
 
@@ -294,6 +295,16 @@ def test_capturing_a_folded_module_bakes_nothing_in(recapture, form):
     again(x)
     subject.w.add_(1)
     assert_same(again(x), subject(x))
+
+
+@torch.no_grad()
+def test_a_parametrization_that_is_added_later():
+    original, subject, folded = pair("module")
+    for module in (original, folded):
+        nn.utils.parametrize.register_parametrization(module, "w", nn.Tanh())
+    x = fresh(original)
+    assert_same((folded(x), subject(x)), (original(x), original(x)))
+    assert operators_run(folded, x) == {"add": 1}
 
 
 @torch.no_grad()
