@@ -11,15 +11,17 @@ DEQUANTIZES = Effect(unfoldable="it dequantizes a weight, which is stored small 
 
 # By name, which is much the same for functions, methods and operators in every framework.
 _UNPACKING = words("rshift right_shift bitwise_right_shift")
-_WIDENING = words(
+_ARITHMETIC = words("mul multiply sub subtract")
+_WIDENING = _ARITHMETIC | words(
     """to float half bfloat16 double type type_as to_copy convert_element_type astype float16
-    float32 float64 mul multiply sub subtract div divide truediv true_divide"""
+    float32 float64 div divide truediv true_divide"""
 )
 _REARRANGING = words(
     """t getattr transpose permute view unsafe_view reshape flatten unflatten squeeze unsqueeze
     expand expand_dims getitem slice select split chunk stack cat concatenate contiguous clone
     detach alias int long and bitwise_and add"""
 )
+_KEEPING = _REARRANGING | _UNPACKING | _ARITHMETIC
 # A shorter vector of bytes is more likely a mask or a table than a flattened matrix.
 _PACKED_VECTOR = 1024
 
@@ -33,23 +35,29 @@ def may_be_quantized(weight: Any) -> bool:
 
 
 def is_dequantized(source: Any, weight: Any) -> bool:
-    """Tell whether the graph widens or unpacks the weight that a node reads, however arranged."""
+    """Tell whether the graph widens the weight that a node reads, however it is arranged first."""
     if not may_be_quantized(weight):
         return False
-    telling = _UNPACKING | _WIDENING if weight.itemsize == 1 else _UNPACKING
-    pending, seen = [source], {source}
+    # Wider integers count once they have been unpacked.
+    pending = [(source, weight.itemsize == 1)]
+    seen = set(pending)
     while pending:
-        for user in pending.pop().users:
+        node, is_narrow = pending.pop()
+        for user in node.users:
             name = str(getattr(user.target, "__name__", user.target)).partition(".")[0].strip("_")
-            if name in telling and not _makes_mask(user):
+            if is_narrow and name in _WIDENING and not _stays_narrow(name, user):
                 return True
-            if name in _REARRANGING and user not in seen:
-                seen.add(user)
-                pending.append(user)
+            step = (user, is_narrow or name in _UNPACKING)
+            if name in _KEEPING and step not in seen:
+                seen.add(step)
+                pending.append(step)
     return False
 
 
-def _makes_mask(node: Any) -> bool:
+def _stays_narrow(name: str, node: Any) -> bool:
+    """Arithmetic with a Python integer keeps the dtype, and a mask is no larger."""
+    if name in _ARITHMETIC:
+        return any(type(value) is int for value in node.args)
     return "bool" in map(_dtype_name, (*node.args[1:2], node.kwargs.get("dtype")))
 
 

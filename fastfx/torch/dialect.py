@@ -11,19 +11,19 @@ from dataclasses import replace
 from functools import reduce
 from typing import Any, Final
 
-import torch
 from torch import Tensor, fx, nn
 from torch._ops import HigherOrderOperator, OpOverload
 
 from fastfx.ir.module import GraphModule
 from fastfx.passes.dialect import ALL, PURE, UNKNOWN, Dialect, Effect, Mode
+from fastfx.passes.operators import words
+from fastfx.passes.quantization import DEQUANTIZES, is_dequantized, may_be_quantized
 from fastfx.passes.summary import summarize
 from fastfx.torch import tensors
 from fastfx.torch.dropin.module import refresh
 from fastfx.torch.effects.functions import function_rule, method_rule
 from fastfx.torch.effects.modules import is_intercepted, stock_effect
-from fastfx.torch.effects.operators import DEQUANTIZES
-from fastfx.torch.effects.rules import Rule, effect_of, union, words
+from fastfx.torch.effects.rules import Rule, effect_of, union
 from fastfx.torch.estimates import estimate
 from fastfx.torch.watching.ambient import computing_constants
 
@@ -40,9 +40,6 @@ GRAPH_MODULES = (fx.GraphModule, GraphModule)
 # Higher-order operators that do no more than call their graphs on their other arguments.
 _HIGHER_ORDER = words("""cond while_loop map_impl scan associative_scan wrap wrap_with_autocast
     hints_wrapper wrap_with_set_grad_enabled invoke_subgraph tag_activation_checkpoint""")
-_WIDENING = words(
-    "to float half bfloat16 double type type_as _to_copy convert_element_type mul sub"
-)
 
 
 class TorchDialect(Dialect):
@@ -82,10 +79,14 @@ class TorchDialect(Dialect):
 
     def node_effect(self, node: Any) -> Effect:
         if node.op == "get_attr":
-            return DEQUANTIZES if any(map(_widens, node.users)) else PURE
+            return DEQUANTIZES if is_dequantized(node, self.source(node)) else PURE
         if isinstance(node.target, HigherOrderOperator):
             return self._higher_order_effect(node)
         return effect_of(self._rules[node.op, node.target], node)
+
+    def is_array(self, node: Any) -> bool:
+        example = node.meta.get("example_value", node.meta.get("val"))
+        return node.type is Tensor or isinstance(example, Tensor)
 
     def storages(self, node: Any) -> Iterable[Hashable]:
         value = self.source(node)
@@ -128,7 +129,7 @@ class TorchDialect(Dialect):
         if isinstance(value, Tensor):
             if reason := self.obstacle(value):
                 return Effect(unfoldable=reason)
-            return None if _may_be_quantized(value) else PURE
+            return None if may_be_quantized(value) else PURE
         if value is COMPUTED:
             return _HAS_NO_ROOT if self.root is None else _IS_COMPUTED
         if type(value) in tensors.SCALARS or isinstance(value, GRAPH_MODULES):
@@ -260,7 +261,7 @@ class TorchDialect(Dialect):
             for node, value in (self.lifted or {}).items()
             if isinstance(value, Tensor)
             and not self.obstacle(value)
-            and not (_may_be_quantized(value) and any(map(_widens, node.users)))
+            and not is_dequantized(node, value)
         ]
 
 
@@ -306,13 +307,3 @@ def _holder(owner: Any, name: str) -> dict[str, Any] | None:
 
 def name_of(target: Any) -> str:
     return str(getattr(target, "__name__", target)).partition(".")[0]
-
-
-def _may_be_quantized(tensor: Tensor) -> bool:
-    return tensor.itemsize == 1 and tensor.ndim > 1 and tensor.dtype is not torch.bool
-
-
-def _widens(node: Any) -> bool:
-    """Arithmetic with a Python integer keeps the dtype."""
-    keeps_narrow = any(value is torch.bool or type(value) is int for value in node.args)
-    return name_of(node.target) in _WIDENING and not keeps_narrow

@@ -327,3 +327,48 @@ def test_the_passes_use_the_same_effects():
     assert fastfx.passes.fold_constants(module)
     assert compute_nodes(module) == 8
     assert_same((history(module, X), module.mean), (history(original, X), original.mean))
+
+
+@pytest.mark.parametrize("form", ["module", "symbolic", "make_fx"])
+@pytest.mark.parametrize(
+    "dequantize",
+    [
+        lambda self: self.q.t().float() * self.scale,
+        lambda self: self.q.view(-1, 2).to(torch.float32).view(4, 4),
+        lambda self: self.q / self.scale,
+        lambda self: (self.q & 15).float() * self.scale,
+        lambda self: ((self.packed >> 4) & 15).float() * self.scale,
+    ],
+)
+def test_a_weight_that_is_rearranged_or_unpacked_first_is_not_dequantized(dequantize, form):
+    packed = torch.arange(16, dtype=torch.int32).view(4, 4)
+    module = model(
+        lambda self, x: x @ dequantize(self), q=packed.char(), packed=packed, scale=weight(4)
+    )
+    report = check_fold(lambda: captured(form, module, X), X).report
+    assert not report.folded and "dequantizes" in str(report)
+
+
+@pytest.mark.parametrize("form", ["module", "symbolic", "make_fx", "export"])
+def test_an_lstm_on_a_constant_follows_the_grad_mode(form):
+    module = model(lambda self, x: x + self.lstm(self.w)[0], lstm=nn.LSTM(4, 4), w=weight(4, 4))
+    original = captured(form, module.requires_grad_(False), X)
+    folded = fastfx.fold_constants(original)
+    assert "grad mode" in str(folded.report)
+    for enabled in (True, False):
+        with torch.set_grad_enabled(enabled):
+            assert torch.equal(folded(X), original(X))
+
+
+def test_a_named_result_folds():
+    module = model(lambda self, x: x + torch.linalg.svd(self.w).S, w=weight(4, 4))
+    assert compute_nodes(check_fold(lambda: captured("symbolic", module, X), X)) == 1
+
+
+def test_a_constant_that_is_added_into_an_input_folds():
+    def forward(self, x):
+        x += self.w.exp()
+        return x
+
+    module = model(forward, w=weight(4, 4))
+    assert check_fold(lambda: captured("module", module, X), X).report.folded == ("exp",)

@@ -187,7 +187,9 @@ def test_other_things_are_refused(function):
     [
         (np.int8, lambda b: b("astype", b.q, np.float32), True),
         (np.int8, lambda b: b(np.multiply, b(np.transpose, b.q), 0.5), True),
-        (np.int32, lambda b: b(operator.and_, b(operator.rshift, b.q, 4), 15), True),
+        (np.int32, lambda b: b(operator.mul, b(operator.rshift, b.q, 4), 0.5), True),
+        (np.int32, lambda b: b(operator.rshift, b.q, 4), False),
+        (np.int8, lambda b: b(operator.mul, b.q, 2), False),
         (np.uint8, lambda b: b("astype", b.q, bool), False),
         (np.int32, lambda b: b(np.multiply, b.q, 2), False),
     ],

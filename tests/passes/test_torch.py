@@ -109,3 +109,9 @@ def test_a_frozen_program_keeps_an_input_named_like_a_builtin():
     frozen = fastfx.freeze(program)
     assert frozen.graph_signature.user_inputs == ("input",)
     assert torch.equal(frozen.module()(x), program.module()(x))
+
+
+def test_repeated_sizes_and_arithmetic_on_inputs_are_merged():
+    module = fx.symbolic_trace(lambda x, y: (x + y) * x.size(0) * (x + y) * x.size(0))
+    assert passes.eliminate_common_subexpressions(module)
+    assert calls(module) == ["add", "size", "mul", "mul", "mul"]

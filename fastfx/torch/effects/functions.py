@@ -13,7 +13,7 @@ from torch._ops import OpOverload, OpOverloadPacket
 from torch.nn import functional
 
 from fastfx.passes.dialect import ALL, CHECK, IN_PLACE, PURE, RANDOM, UNKNOWN, VIEW, Effect, Mode
-from fastfx.passes.operators import python_effect
+from fastfx.passes.operators import python_effect, words
 from fastfx.torch.effects.operators import (
     IDENTITY_BOUND,
     OUT,
@@ -30,7 +30,9 @@ from fastfx.torch.effects.rules import Parameter, Rule, any_of, on_input, refine
 METADATA = frozenset(
     ["shape", "ndim", "dtype", "device", "layout", "is_cuda", "is_cpu", "itemsize", "nbytes"]
 )
-VIEW_ATTRIBUTES = frozenset(["T", "mT", "H", "mH", "data", "real", "imag", "values", "indices"])
+# A tensor's own, then the fields of results such as those of `max`, `svd` and `qr`.
+VIEW_ATTRIBUTES = words("""T mT H mH data real imag
+    values indices U S V Vh Q R L P eigenvalues eigenvectors logabsdet solution""")
 _OTHER_ATTRIBUTE = union(IDENTITY_BOUND, Effect(aliases=ALL, container=True))
 
 _SEVERAL = Effect(container=True)
@@ -39,6 +41,12 @@ _EXITS = Effect(stays=True, mode=Mode.EXIT)
 _SWITCHES = Effect(stays=True, mode=Mode.SWITCH)
 _BINDINGS = {"torch", *(f"torch._C._{part}" for part in ("nn", "linalg", "fft", "special"))}
 
+
+def _extent_rule(node: Any) -> Effect:
+    """Given a dimension, `size` and `stride` return one number."""
+    return PURE if len(node.args) + len(node.kwargs) > 1 else _SEVERAL
+
+
 _METHODS: dict[str, Rule] = {
     **each(
         """bfloat16 bool byte cdouble cfloat char double float half int long short type cpu cuda
@@ -46,7 +54,8 @@ _METHODS: dict[str, Rule] = {
         VIEW,
     ),
     **each("dim numel element_size ndimension nelement __rdiv__ __len__", PURE),
-    **each("size stride tolist unique", _SEVERAL),
+    **each("tolist unique", _SEVERAL),
+    **dict.fromkeys(["size", "stride"], _extent_rule),
     "new": union(UNINITIALIZED, RETURNS_ANY_INPUT),
     "new_tensor": refine(PURE, {"pin_memory": Parameter("pin_memory")}),
     "__idiv__": IN_PLACE,

@@ -13,6 +13,7 @@ from torch.nn.modules.dropout import _DropoutNd
 from torch.nn.modules.lazy import LazyModuleMixin
 
 from fastfx.passes.dialect import CHECK, PURE, RANDOM, UNKNOWN, Effect
+from fastfx.torch.effects.operators import GRAD_MODE_BOUND
 from fastfx.torch.effects.rules import on_input, union
 
 HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
@@ -75,6 +76,8 @@ def _own_effect(module: nn.Module) -> Effect:
         effects.append(_UPDATES_STATE)
     if isinstance(module, nn.RNNBase):
         effects.append(Effect(aliases=(0, "input")))  # A packed sequence keeps its indices.
+    if isinstance(module, nn.LSTM):
+        effects.append(GRAD_MODE_BOUND)
     return reduce(union, effects)
 
 
@@ -100,6 +103,7 @@ def _followed_by(first: Effect, second: Effect) -> Effect:
         writes_state=first.writes_state or second.writes_state,
         random=first.random or second.random,
         unknown=first.unknown or second.unknown,
+        unfoldable=first.unfoldable or second.unfoldable,
         container=first.container or second.container,
     )
 

@@ -10,14 +10,16 @@ import torch
 from torch._ops import OpOverload, OpOverloadPacket
 
 from fastfx.passes.dialect import ALL, CHECK, UNKNOWN, Effect
-from fastfx.torch.effects.rules import Parameter, Rule, any_of, on_input, refine, union, words
+from fastfx.passes.operators import words
+from fastfx.passes.quantization import DEQUANTIZES
+from fastfx.torch.effects.rules import Parameter, Rule, any_of, on_input, refine, union
 
 OUT = Effect(aliases=("out",), writes=("out",))
 RETURNS_ANY_INPUT = Effect(aliases=ALL)
 GROWS = Effect(grows=True)
 UNINITIALIZED = Effect(unfoldable="its memory is uninitialized")
-DEQUANTIZES = Effect(unfoldable="it dequantizes a weight, which is stored small on purpose")
 IDENTITY_BOUND = Effect(unfoldable="it reads more of a tensor than its value")
+GRAD_MODE_BOUND = Effect(unfoldable="its kernel, and so its last bits, depend on the grad mode")
 
 REPEATING = words("expand broadcast_to repeat tile outer ger kron one_hot diag diag_embed")
 
@@ -61,6 +63,7 @@ _UNDECLARED = {
         retains_grad is_inference is_pinned""",
         IDENTITY_BOUND,
     ),
+    **each("lstm mkldnn_rnn_layer", GRAD_MODE_BOUND),
     **dict.fromkeys(REPEATING, GROWS),
     **each("_backward retain_grad record_stream from_file _print _make_dep_token", UNKNOWN),
 }

@@ -36,10 +36,6 @@ class Parameter:
         return node.kwargs.get(self.name, self.default)
 
 
-def words(text: str) -> frozenset[str]:
-    return frozenset(text.split())
-
-
 @cache
 def union(first: Effect, second: Effect) -> Effect:
     """Return the effect of a call that may do what either does."""

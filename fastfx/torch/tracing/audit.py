@@ -27,9 +27,9 @@ from torch import Tensor, nn
 from torch.nn.utils.weight_norm import WeightNorm
 
 from fastfx.passes.dialect import Effect, Mode
+from fastfx.passes.operators import words
 from fastfx.torch.effects.functions import function_rule
 from fastfx.torch.effects.modules import HOOKS
-from fastfx.torch.effects.rules import words
 from fastfx.torch.tensors import SCALARS
 from fastfx.torch.tracing.bytecode import summarize_code
 from fastfx.torch.watching.guard import Guard

@@ -112,7 +112,8 @@ def _attempt(tracer: Tracer, module: nn.Module, pattern: Any) -> Capture:
             return part.value
         if not isinstance(part, tuple):
             tracer.may_hide_none |= part is object
-            return Symbol(tracer, tracer.graph.placeholder(name), is_tensor=part is Tensor)
+            node = tracer.graph.placeholder(name, Tensor if part is Tensor else None)
+            return Symbol(tracer, node, is_tensor=part is Tensor)
         kind, items = part
         built = {key: build(item, f"{name}_{index}") for index, (key, item) in enumerate(items)}
         container = built if kind is dict else kind(built.values())

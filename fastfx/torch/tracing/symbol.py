@@ -10,8 +10,8 @@ from typing import Any, NoReturn, Protocol
 
 from torch import Tensor
 
+from fastfx.passes.operators import words
 from fastfx.torch.effects.functions import METADATA, VIEW_ATTRIBUTES
-from fastfx.torch.effects.rules import words
 from fastfx.torch.tracing.audit import Untraceable
 
 _ARITHMETIC = words("add sub mul truediv floordiv mod pow matmul lshift rshift and or xor")

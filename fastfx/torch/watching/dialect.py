@@ -9,10 +9,10 @@ from typing import Any
 from torch import Tensor, nn
 
 from fastfx.passes.folding import Folding
+from fastfx.passes.operators import words
 from fastfx.torch import tensors
 from fastfx.torch.dialect import TorchDialect, name_of
 from fastfx.torch.effects.modules import HOOKS
-from fastfx.torch.effects.rules import words
 from fastfx.torch.watching.ambient import computing_constants
 from fastfx.torch.watching.contents import can_seal, watch_contents
 from fastfx.torch.watching.guard import Guard, Stamp
