@@ -10,6 +10,7 @@ DIRECTIVES = {
     "language_level": 3,
     "annotation_typing": False,
     "auto_pickle": False,
+    "autotestdict": False,
     "cdivision": True,
 }
 FLAGS = [] if sys.platform == "win32" else ["-O2", "-g0"]

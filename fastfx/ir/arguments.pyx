@@ -1,7 +1,9 @@
 """Walks over a node's arguments: nested tuples, lists, dicts and slices."""
 
-from cpython.dict cimport PyDict_Next, PyDict_SetItem, PyDict_Size
-from cpython.list cimport PyList_Append, PyList_GET_ITEM, PyList_GET_SIZE
+from cpython.dict cimport PyDict_Next, PyDict_SetItem, PyDict_Size, PyDict_Update
+from cpython.list cimport (
+    PyList_Append, PyList_GET_ITEM, PyList_GET_SIZE, PyList_GetSlice, PyList_SetSlice,
+)
 from cpython.object cimport PyObject, PyTypeObject
 from cpython.ref cimport Py_INCREF
 from cpython.tuple cimport PyTuple_GET_ITEM, PyTuple_GET_SIZE, PyTuple_New, PyTuple_SET_ITEM
@@ -72,33 +74,37 @@ cdef object rebuild_tuple(Host host, items, Mapping mapping, context, int depth)
 
 cdef object rebuild_list(Host host, items, Mapping mapping, context, int depth):
     cdef Py_ssize_t i = 0
-    cdef bint same = type(items) is host.list_type
     check_depth(depth)
-    result = new_empty(host.list_type)
+    result = None if type(items) is host.list_type else new_empty(host.list_type)
     while i < PyList_GET_SIZE(items):  # a callback may shorten the list
         item = <object>PyList_GET_ITEM(items, i)
         mapped = rebuild_at(host, item, mapping, context, depth)
-        same &= mapped is item
-        PyList_Append(result, mapped)
+        if result is None and mapped is not item:
+            result = new_empty(host.list_type)
+            PyList_SetSlice(result, 0, 0, PyList_GetSlice(items, 0, i))
+        if result is not None:
+            PyList_Append(result, mapped)
         i += 1
-    return items if same else result
+    return items if result is None else result
 
 
 cdef object rebuild_dict(Host host, items, Mapping mapping, context, int depth):
     cdef Py_ssize_t cursor = 0
     cdef PyObject* key
     cdef PyObject* value
-    cdef bint same = type(items) is host.dict_type
     if PyDict_Size(items) == 0:
-        return items if same else host.no_kwargs
+        return items if type(items) is host.dict_type else host.no_kwargs
     check_depth(depth)
-    result = new_empty(host.dict_type)
+    result = None if type(items) is host.dict_type else new_empty(host.dict_type)
     while PyDict_Next(items, &cursor, &key, &value):
         name, item = <object>key, <object>value
         mapped = rebuild_at(host, item, mapping, context, depth)
-        same &= mapped is item
-        PyDict_SetItem(result, name, mapped)
-    return items if same else result
+        if result is None and mapped is not item:
+            result = new_empty(host.dict_type)
+            PyDict_Update(result, items)
+        if result is not None:
+            PyDict_SetItem(result, name, mapped)
+    return items if result is None else result
 
 
 cdef object call_on_node(Host host, function, leaf):

@@ -129,6 +129,18 @@ cdef inline Py_ssize_t position_in(tuple users, user) noexcept:
     return -1
 
 
+cdef inline tuple with_user(tuple users, user):
+    return (users[0], users[1], user) if len(users) == 2 else users + (user,)
+
+
+cdef inline object without_user(tuple users, Py_ssize_t i):
+    if len(users) == 2:
+        return users[1 - i]
+    if len(users) == 3:
+        return users[i == 0], users[1 + (i < 2)]
+    return users[:i] + users[i + 1:]
+
+
 cdef int add_user(Host host, NodeBase node, user) except -1:
     users = node.users
     if type(user) is host.node_type:
@@ -141,7 +153,7 @@ cdef int add_user(Host host, NodeBase node, user) except -1:
             return 0
         if type(users) is tuple and len(<tuple>users) < FEW:
             if position_in(<tuple>users, user) < 0:
-                node.users = <tuple>users + (user,)
+                node.users = with_user(<tuple>users, user)
             return 0
     users = as_dict(user_map(host, node))
     if not PyDict_Contains(users, user):
@@ -151,15 +163,13 @@ cdef int add_user(Host host, NodeBase node, user) except -1:
 
 cdef int remove_user(Host host, NodeBase node, user) except -1:
     cdef Py_ssize_t i
-    cdef tuple few
     users = node.users
     if users is user:
         node.users = host.unmade
     elif type(users) is tuple:
-        few = <tuple>users
-        i = position_in(few, user)
+        i = position_in(<tuple>users, user)
         if i >= 0:
-            node.users = few[1 - i] if len(few) == 2 else few[:i] + few[i + 1:]
+            node.users = without_user(<tuple>users, i)
     elif not is_unmade(users) and type(users) is not host.node_type:
         if PyDict_Contains(as_dict(users), user):
             PyDict_DelItem(users, user)
