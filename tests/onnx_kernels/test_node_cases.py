@@ -9,7 +9,6 @@ from onnx import numpy_helper
 from onnx.backend.test.case.node import collect_testcases
 
 import fastfx.onnx
-from tests.onnx_kernels.oracle import identical, session
 
 
 def as_array(value):
@@ -57,9 +56,7 @@ def outcome(case):
     expected = case.data_sets[0][1]
     if all(matches(case, got, as_array(expected[index])) for index, got in results.items()):
         return "folded" if len(results) == len(expected) else "left"
-    # A few expanded LogSoftmax graphs round away the value that their case expects, in any runtime.
-    computed = session(model).run(None, {})
-    return "rounded away" if all(map(identical, results.values(), computed)) else "wrong"
+    return "wrong"
 
 
 @pytest.fixture(scope="module")
@@ -72,8 +69,6 @@ def outcomes():
 
 def test_none_is_wrong(outcomes):
     assert [name for name, result in outcomes.items() if result == "wrong"] == []
-    rounded_away = [name for name, result in outcomes.items() if result == "rounded away"]
-    assert all("small_log_probability" in name for name in rounded_away)
 
 
 def test_most_fold(outcomes):

@@ -88,11 +88,11 @@ def _accumulated(function: np.ufunc, x: Array, axes: Axes) -> Array:
 
 @_reduction("ReduceSum", NUMBER, axes_input_since=13)
 def _sum(x: Array, axes: Axes) -> Array:
-    if working_type(x) != x.dtype:
-        # Runtimes that keep float32 between 16-bit nodes still see the small terms after it.
-        whole, largest = l1_norm(x, axes), np.abs(x).max(axes, initial=0)
-        if ((whole != largest) & (whole.astype(x.dtype) == largest)).any():
-            raise Declined("16 bits would lose every term of a sum but the largest")
+    if is_float(x) and axes:
+        # A runtime that keeps more bits between nodes, or fuses them, still sees the small terms.
+        whole, largest = l1_norm(x, axes).astype(x.dtype), np.abs(x).max(axes, initial=0)
+        if ((whole == largest) & (np.count_nonzero(x, axes) > 1)).any():
+            raise Declined("rounding would lose every term of a sum but the largest")
     return _accumulated(np.add, x, axes)
 
 
