@@ -7,13 +7,14 @@ code may stand in for them.
 cimport cython
 from cpython.exc cimport PyErr_CheckSignals
 
-from fastfx.ir.arguments cimport map_nodes, rebuild
-from fastfx.ir.edit cimport create_node, fits
+from fastfx.ir.arguments cimport is_scalar, map_nodes, rebuild
+from fastfx.ir.edit cimport add_node, create_node, fits
 from fastfx.ir.layout cimport (
     OUTPUT, GraphState, Host, NodeBase, as_node, is_node, next_live, opcode, pause_collector,
     resume_collector,
 )
 from fastfx.ir.positions cimport Positions, position_in
+from fastfx.ir.uses cimport Inputs, normalize
 
 import copy
 
@@ -55,23 +56,11 @@ cdef int copy_meta(NodeBase source, NodeBase node) except -1:
     return 0
 
 
-cdef object add_copy(Host host, graph, GraphState state, NodeBase node, args, kwargs):
-    """Add a node like `node`, with other arguments. Without a `state`, go through the method."""
-    op, target, name, type_expr = node.op, node.target, node.name, node.type
-    result = None
-    if state is not None and type(args) is tuple and isinstance(kwargs, dict) and is_valid(node):
-        try:
-            result = create_node(state, op, target, args, kwargs, name, type_expr)
-        except Unusual:
-            pass
-    if result is None:
-        result = graph.create_node(op, target, args, kwargs, name, type_expr)
-    copy_meta(as_node(host, node), as_node(host, result))
-    return result
-
-
 cdef inline bint is_valid(NodeBase node) noexcept:
-    return type(node.name) is str and fits(node.op, node.target)
+    return (
+        type(node.name) is str and fits(node.op, node.target)
+        and type(node._args) is tuple and isinstance(node._kwargs, dict)
+    )
 
 
 cdef object copy_node(Host host, graph, node, transform, bint direct):
@@ -81,8 +70,18 @@ cdef object copy_node(Host host, graph, node, transform, bint direct):
     if transform is not None:
         args = map_nodes(host, args, transform)
         kwargs = map_nodes(host, kwargs, transform)
-    state = state_or_none(host, graph) if direct else None
-    return add_copy(host, graph, state, as_node(host, node), args, kwargs)
+    as_node(host, node)
+    op, target, name, type_expr = source.op, source.target, source.name, source.type
+    result = None
+    if direct and is_valid(source):
+        try:
+            result = create_node(host.state_of(graph), op, target, args, kwargs, name, type_expr)
+        except Unusual:
+            pass
+    if result is None:
+        result = graph.create_node(op, target, args, kwargs, name, type_expr)
+    copy_meta(as_node(host, node), as_node(host, result))
+    return result
 
 
 cdef GraphState state_or_none(Host host, graph):
@@ -92,12 +91,33 @@ cdef GraphState state_or_none(Host host, graph):
         return None
 
 
+cdef object look_up_input(Host host, context, leaf):
+    if is_scalar(leaf):
+        return leaf
+    cdef tuple pair = <tuple>context  # copies, inputs
+    return normalize(host, look_up(host, pair[0], leaf), <Inputs>pair[1], True)
+
+
 cdef object copy_mapped(Host host, graph, GraphState state, NodeBase node, copies):
+    """Copy a node whose inputs are in `copies`. Without a `state`, go through `node_copy`."""
+    if state is None or type(node) is not host.node_type or not is_valid(node):
+        return graph.node_copy(node, copies.__getitem__)
+    cdef Inputs inputs = Inputs.__new__(Inputs)
+    cdef tuple context = (copies, inputs)
+    cdef NodeBase result
+    op, target, name, type_expr = node.op, node.target, node.name, node.type
     args, kwargs = node._args, node._kwargs
-    args = rebuild(host, args, look_up, copies)
-    if kwargs is not host.no_kwargs:
-        kwargs = rebuild(host, kwargs, look_up, copies)
-    return add_copy(host, graph, state, as_node(host, node), args, kwargs)
+    try:
+        args = rebuild(host, args, look_up_input, context)
+        if kwargs is not host.no_kwargs:
+            kwargs = rebuild(host, kwargs, look_up_input, context)
+        result = add_node(state, op, target, args, kwargs, inputs, name, type_expr)
+    except Unusual:
+        result = None
+    if result is None:
+        return graph.node_copy(node, copies.__getitem__)
+    copy_meta(as_node(host, node), result)
+    return result
 
 
 cdef NodeBase copy_run(Host host, graph, NodeBase node, NodeBase root, copies, bint direct):
@@ -113,10 +133,7 @@ cdef NodeBase copy_run(Host host, graph, NodeBase node, NodeBase root, copies, b
                 continue
             if opcode(as_node(host, node).op) == OUTPUT:
                 break
-            if direct and type(node) is host.node_type:
-                copies[node] = copy_mapped(host, graph, state, node, copies)
-            else:
-                copies[node] = graph.node_copy(node, copies.__getitem__)
+            copies[node] = copy_mapped(host, graph, state, node, copies)
             PyErr_CheckSignals()
     finally:
         resume_collector(collecting)

@@ -1,8 +1,10 @@
 from fastfx.ir.layout cimport CALL_FUNCTION, UNKNOWN_OP, GraphState, Host, NodeBase, Op, opcode
+from fastfx.ir.uses cimport Inputs
 
 cdef int check_target(op, target) except -1
 cdef NodeBase init_node(Host host, blank, graph, name, op, target, type_expr)
 cdef NodeBase create_node(GraphState state, op, target, args, kwargs, name, type_expr)
+cdef NodeBase add_node(GraphState state, op, target, args, kwargs, Inputs inputs, name, type_expr)
 cdef int erase_node(GraphState state, NodeBase node) except -1
 cdef int unlink(Host host, NodeBase node) except -1
 

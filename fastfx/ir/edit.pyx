@@ -15,7 +15,7 @@ from fastfx.ir.layout cimport (
 from fastfx.ir.names cimport Stem, claim_name, parse_name
 from fastfx.ir.targets cimport bucket_for, index_add, index_remove, stem_for
 from fastfx.ir.uses cimport (
-    Inputs, link, make_maps, normalize, set_arguments, user_count, user_list,
+    Inputs, link, make_maps, normalize, relink, set_arguments, user_count, user_list,
 )
 
 import warnings
@@ -74,7 +74,7 @@ cdef inline Stem choose_stem(Host host, target, name):
     if name is None:
         stem = stem_for(target)
     elif isinstance(name, str):
-        stem = parse_name(str(name))
+        stem = parse_name(name if type(name) is str else str(name))
     else:
         raise TypeError(f"a node's name must be a string, not {type(name).__name__}")
     if host.exact and (stem is None or not stem.ordinary):
@@ -88,6 +88,12 @@ cdef NodeBase create_node(GraphState state, op, target, args, kwargs, name, type
     cdef Inputs inputs = Inputs.__new__(Inputs)
     args = () if args is None else normalize(host, args, inputs, True)
     kwargs = host.no_kwargs if kwargs is None else normalize(host, kwargs, inputs, True)
+    return add_node(state, op, target, args, kwargs, inputs, name, type_expr)
+
+
+cdef NodeBase add_node(GraphState state, op, target, args, kwargs, Inputs inputs, name, type_expr):
+    """`create_node` for arguments that are normalized already."""
+    cdef Host host = state.host
     cdef Stem stem = choose_stem(host, target, name)
     index = state.index
     cdef dict bucket = None if index is None else bucket_for(index, op, target, True)
@@ -161,24 +167,29 @@ cdef int erase_node(GraphState state, NodeBase node) except -1:
     unlink(host, as_node(host, node))
     node._erased = True
     state.count_erased()
-    return map_arguments(host, node, drop_node, None)
+    return map_arguments(host, node, drop_node, None, Inputs.__new__(Inputs))
 
 
-cdef inline int map_arguments(Host host, NodeBase node, Mapping mapping, context) except -1:
+cdef inline int map_arguments(
+    Host host, NodeBase node, Mapping mapping, context, Inputs inputs
+) except -1:
+    """`mapping` gives normalized values, and adds their nodes to `inputs`."""
     args, kwargs = node._args, node._kwargs
     args = rebuild(host, args, mapping, context)
     if kwargs is not host.no_kwargs:
         kwargs = rebuild(host, kwargs, mapping, context)
-    return set_arguments(host, node, args, kwargs)
+    return relink(host, node, args, kwargs, inputs)
 
 
-cdef object swap_leaf(Host host, pair, leaf):
-    return (<tuple>pair)[1] if leaf is (<tuple>pair)[0] else leaf
+cdef object swap_leaf(Host host, context, leaf):
+    cdef tuple swap = <tuple>context  # old, new, inputs
+    return normalize(host, swap[1] if leaf is swap[0] else leaf, <Inputs>swap[2], not host.exact)
 
 
 cdef int swap_input(Host host, NodeBase node, old, new) except -1:
     """Put `new` wherever `old` stands in the node's arguments, without running hooks."""
-    return map_arguments(host, node, swap_leaf, (old, new))
+    cdef Inputs inputs = Inputs.__new__(Inputs)
+    return map_arguments(host, node, swap_leaf, (old, new, inputs), inputs)
 
 
 cdef inline object replace_hooks(Host host, NodeBase node):

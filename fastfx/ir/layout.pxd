@@ -134,11 +134,21 @@ cdef inline NodeBase as_node(Host host, value):
     return <NodeBase>value
 
 
-cdef inline void prefetch_node(PyObject* node) noexcept:
-    """A sweep over a large graph mostly waits for memory. Any address is safe to ask for."""
-    prefetch(node)
-    prefetch(<char*>node + 64)
-    prefetch(<char*>node + 128)
+cdef inline void prefetch_ahead(Host host, PyObject* node, int link) noexcept:
+    """A sweep mostly waits for memory, so ask for what it will read of the next node and beyond.
+
+    `link` is the index of `_prev` or `_next`. Any address is safe to ask for, NULL included.
+    """
+    if <PyObject*>node.ob_type == <PyObject*>host.node_type:
+        prefetch(<PyObject*>(<NodeBase>node).name)
+        prefetch(<PyObject*>(<NodeBase>node)._args)
+        prefetch(<char*><PyObject*>(<NodeBase>node)._args + 40)
+        prefetch(<PyObject*>(<NodeBase>node)._kwargs)
+        prefetch(<PyObject*>(<NodeBase>node).meta)
+        node = fields_of(<object>node)[link]
+        prefetch(node)
+        prefetch(<char*>node + 64)
+        prefetch(<char*>node + 128)
 
 
 cdef inline NodeBase next_live(Host host, NodeBase node):
@@ -146,9 +156,7 @@ cdef inline NodeBase next_live(Host host, NodeBase node):
     node = as_node(host, node._next)
     while node._erased:
         node = as_node(host, node._next)
-    prefetch(<PyObject*>node._args)
-    prefetch(<PyObject*>node.name)
-    prefetch_node(<PyObject*>node._next)
+    prefetch_ahead(host, <PyObject*>node._next, 1)
     return node
 
 
@@ -156,7 +164,7 @@ cdef inline NodeBase previous_live(Host host, NodeBase node):
     node = as_node(host, node._prev)
     while node._erased:
         node = as_node(host, node._prev)
-    prefetch_node(<PyObject*>node._prev)
+    prefetch_ahead(host, <PyObject*>node._prev, 0)
     return node
 
 

@@ -19,6 +19,7 @@ cdef class Inputs:
 
 cdef object normalize(Host host, argument, Inputs inputs, bint vet)
 cdef int link(Host host, NodeBase node, args, kwargs, Inputs inputs) except -1
+cdef int relink(Host host, NodeBase node, args, kwargs, Inputs inputs) except -1
 cdef int set_arguments(Host host, NodeBase node, args, kwargs) except -1
 cdef int insert_argument(Host host, NodeBase node, Py_ssize_t index, argument) except -1
 cdef int visit_inputs(Host host, NodeBase node, Visit visit, context) except -1

@@ -60,6 +60,11 @@ cdef object note_or_vet(Host host, inputs, leaf):
 
 cdef object normalize(Host host, argument, Inputs inputs, bint vet):
     """In one pass, make `argument` immutable and add its nodes to `inputs`."""
+    if is_scalar(argument):
+        return argument
+    if type(argument) is host.node_type:
+        inputs.add(as_node(host, argument))
+        return argument
     return rebuild(host, argument, note_or_vet if vet else note_input, inputs)
 
 
@@ -83,6 +88,11 @@ cdef int set_arguments(Host host, NodeBase node, args, kwargs) except -1:
     args = normalize(host, args, inputs, not host.exact)
     if kwargs is not host.no_kwargs:
         kwargs = normalize(host, kwargs, inputs, not host.exact)
+    return relink(host, node, args, kwargs, inputs)
+
+
+cdef int relink(Host host, NodeBase node, args, kwargs, Inputs inputs) except -1:
+    """`set_arguments` for arguments that are normalized already."""
     visit_inputs(host, as_node(host, node), release, node)
     if not is_unmade(node._input_nodes):
         PyDict_Clear(node._input_nodes)

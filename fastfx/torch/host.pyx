@@ -5,6 +5,7 @@ go through them only while the code that would otherwise run is PyTorch's own.
 """
 
 cimport cython
+from cpython.dict cimport PyDict_Next
 from cpython.object cimport PyObject, PyTypeObject
 
 from fastfx.ir.layout cimport GraphState, Host, NodeBase, add_host, as_node, own_attributes
@@ -48,14 +49,14 @@ def layout_fault():
     base = fx.Node.__base__
     if set(vars(base)) != {"_erased", *FIELDS, *C_ATTRIBUTES}:
         return "the C++ base of torch.fx.Node has other attributes than fastfx knows"
-    for i, field in enumerate(["_erased", *FIELDS]):
-        descriptor = vars(base)[field]
+    for i, name in enumerate(["_erased", *FIELDS]):
+        descriptor = vars(base)[name]
         if type(descriptor) is not MemberDescriptorType:
-            return f"torch.fx.Node.{field} is not a plain field"
+            return f"torch.fx.Node.{name} is not a plain field"
         member = (<PyMemberDescrObject*><PyObject*>descriptor).d_member
         kinds = [T_OBJECT, T_OBJECT_EX] if i else [T_BOOL]
         if member.offset != sizeof(PyObject) + sizeof(PyObject*) * i or member.type not in kinds:
-            return f"torch.fx.Node.{field} is not where fastfx expects it"
+            return f"torch.fx.Node.{name} is not where fastfx expects it"
     return None
 
 
@@ -78,6 +79,8 @@ cdef Original PREPEND = original("torch.fx.node:Node.prepend")
 cdef Original APPEND = original("torch.fx.node:Node.append")
 cdef Original C_PREPEND = original("torch.fx.node:Node._prepend")
 
+cdef Py_ssize_t hints[9]
+cdef object MISSING = object()
 cdef tuple symbolic_types = (torch.SymInt, torch.SymFloat, torch.SymBool)
 cdef object specimen = fx.Node.__new__(fx.Node)
 
@@ -103,6 +106,27 @@ cdef inline dict fields_in(instance):
     return fields
 
 
+cdef inline object field(dict fields, str name, Py_ssize_t* hint):
+    """Look a field up, or return MISSING. Instances share an order, so first try the last place."""
+    cdef Py_ssize_t cursor = hint[0]
+    cdef PyObject* key
+    cdef PyObject* value
+    if PyDict_Next(fields, &cursor, &key, &value) and key == <PyObject*>name:
+        return <object>value
+    return search_field(fields, name, hint)
+
+
+cdef object search_field(dict fields, str name, Py_ssize_t* hint):
+    cdef Py_ssize_t cursor = 0, place = 0
+    cdef PyObject* key
+    while PyDict_Next(fields, &cursor, &key, NULL):
+        if key == <PyObject*>name:
+            hint[0] = place
+            break
+        place = cursor
+    return fields.get(name, MISSING)
+
+
 cdef inline dict helper_fields(helper, Guard unchanged, Py_ssize_t count):
     """The fields of a graph's namespace or index. One more could be overriding a method."""
     cdef dict fields = fields_in(helper)
@@ -123,7 +147,7 @@ cdef class TorchState(GraphState):
 
     cdef int insert(self, NodeBase node) except -1:
         self.names_by_node[node] = node.name
-        place = self.fields["_insert"]
+        place = field(self.fields, "_insert", &hints[7])
         anchor = <object>PyMethod_GET_SELF(place) if PyMethod_Check(place) else None
         if type(anchor) is not TORCH.node_type:
             place(node)
@@ -133,11 +157,11 @@ cdef class TorchState(GraphState):
             prepend(as_node(TORCH, anchor)._next, node)
         else:
             place(node)
-        self.fields["_len"] += 1
+        self.fields["_len"] = field(self.fields, "_len", &hints[8]) + 1
         return 0
 
     cdef int count_erased(self) except -1:
-        self.fields["_len"] -= 1
+        self.fields["_len"] = field(self.fields, "_len", &hints[8]) - 1
         return 0
 
 
@@ -150,10 +174,12 @@ cdef class TorchHost(Host):
     cdef GraphState state_of(self, graph):
         owner = self.owner_of(graph)
         cdef dict fields = fields_in(graph)
-        cdef dict names = helper_fields(fields.get("_graph_namespace"), NAMESPACE, 3)
-        used, counts = names.get("_used_names"), names.get("_base_count")
-        names_by_node = names.get("_obj_to_name")
-        index = helper_fields(fields.get("_find_nodes_lookup_table"), INDEX, 1).get("table")
+        cdef dict names = helper_fields(field(fields, "_graph_namespace", &hints[0]), NAMESPACE, 3)
+        used = field(names, "_used_names", &hints[1])
+        counts = field(names, "_base_count", &hints[2])
+        names_by_node = field(names, "_obj_to_name", &hints[3])
+        table = helper_fields(field(fields, "_find_nodes_lookup_table", &hints[4]), INDEX, 1)
+        index = field(table, "table", &hints[5])
         if not (
             type(used) is set and type(counts) is dict and type(names_by_node) is dict
             and isinstance(index, dict)
@@ -168,8 +194,8 @@ cdef class TorchHost(Host):
     cdef object owner_of(self, graph):
         if not (GRAPH.holds_for_class_of(graph) and nodes_are_plain()):
             raise Unusual
-        owner = fields_in(graph).get("_owning_module", Unusual)
-        if owner is Unusual:
+        owner = field(fields_in(graph), "_owning_module", &hints[6])
+        if owner is MISSING:
             raise Unusual
         return owner
 
