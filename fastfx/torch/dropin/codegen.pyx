@@ -4,13 +4,12 @@ from fastfx.ir.codegen cimport generate
 from fastfx.ir.layout cimport host_of_graph
 from fastfx.torch.dropin.originals cimport Guard, Original, original
 
-import functools
 import os
 
 from torch import fx
 
 from fastfx.torch.conventions import ExactConventions
-from fastfx.torch.dropin.part import Unsupported
+from fastfx.torch.dropin.parts.graph import CODEGEN as PART
 
 cdef Original PYTHON_CODE = original("torch.fx.graph:Graph.python_code")
 cdef Guard GRAPH = Guard("torch.fx.graph:Graph._python_code", "torch.fx.graph:Graph.nodes")
@@ -60,18 +59,8 @@ def graph_python_code(
     )
 
 
-@functools.cache
-def is_known():
-    from fastfx.torch.dropin.parts.graph import CODEGEN as part
-
-    try:
-        part.recognise()
-    except Unsupported:
-        return False
-    return True
-
-
 def python_code(graph, root_module):
     """`graph.python_code(root_module)`, at compiled speed even while the switch is off."""
-    code = plain_code(graph, root_module, None) if is_known() and PUBLIC.holds(graph) else None
+    is_known = PART.is_known() and PUBLIC.holds(graph)
+    code = plain_code(graph, root_module, None) if is_known else None
     return graph.python_code(root_module) if code is None else code
