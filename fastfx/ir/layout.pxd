@@ -141,6 +141,7 @@ cdef inline void prefetch_ahead(Host host, PyObject* node, int link) noexcept:
     """
     if <PyObject*>node.ob_type == <PyObject*>host.node_type:
         prefetch(<PyObject*>(<NodeBase>node).name)
+        prefetch(<char*><PyObject*>(<NodeBase>node).name + 56)
         prefetch(<PyObject*>(<NodeBase>node)._args)
         prefetch(<char*><PyObject*>(<NodeBase>node)._args + 40)
         prefetch(<PyObject*>(<NodeBase>node)._kwargs)

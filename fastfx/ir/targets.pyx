@@ -11,6 +11,7 @@ from cpython.object cimport PyObject
 
 from fastfx.ir.layout cimport CALL_FUNCTION, NodeBase, opcode
 from fastfx.ir.names cimport Stem, parse_name, snake_case
+from fastfx.ir.positions cimport Positions, position_in
 
 from types import BuiltinFunctionType, ModuleType
 
@@ -20,21 +21,17 @@ cdef extern from "Python.h":
     PyObject* PyCFunction_GET_SELF(object function)
 
 
-cdef enum:
-    CACHE_BITS = 11
-
-
 @cython.final
 @cython.internal
 cdef class Known:
-    cdef object target
     cdef str word
     cdef Stem stem
     cdef tuple key
     cdef Py_hash_t key_hash
 
 
-cdef list cache = [None] * (1 << CACHE_BITS)  # by address; a clash evicts
+cdef Positions stable_targets = Positions()
+cdef list facts = []  # a Known for each of the stable targets
 cdef set stable_types = set()
 cdef object builtin_function = BuiltinFunctionType
 
@@ -54,20 +51,21 @@ cpdef bint is_stable(target) except -1:
 
 cdef inline Known recall(target):
     """Return None if the target is not stable."""
-    cdef unsigned long long address = <size_t><PyObject*>target
-    cdef Py_ssize_t slot = (address * 0x9E3779B97F4A7C15ULL) >> (64 - CACHE_BITS)
-    cdef Known known = <Known>cache[slot]
-    if known is not None and known.target is target:
-        return known
-    if not is_stable(target):
-        return None
-    known = Known.__new__(Known)
-    known.target = target
+    cdef Py_ssize_t found = position_in(stable_targets, target)
+    if found >= 0:
+        return <Known>facts[found]
+    return learn(target) if is_stable(target) else None
+
+
+cdef Known learn(target):
+    cdef Known known = Known.__new__(Known)
     known.word = snake_case(target.__name__)
     known.stem = parse_name(known.word)
     known.key = ("call_function", target)
     known.key_hash = hash(known.key)
-    cache[slot] = known
+    if position_in(stable_targets, target) < 0:  # hashing may have let another thread in
+        stable_targets.append(target)
+        facts.append(known)
     return known
 
 

@@ -1,11 +1,13 @@
 """Compiled methods for torch.fx.Graph. Each hands anything rare, and every error, to PyTorch's."""
 
+from cpython.object cimport PyObject, PyTypeObject
+
 from fastfx.ir.copying cimport clone_nodes, copy_graph, copy_node
 from fastfx.ir.dead_code cimport remove_unused
 from fastfx.ir.edit cimport create_node as add_node, erase_node as remove_node, fits
 from fastfx.ir.edit cimport find_nodes as search_index
 from fastfx.ir.layout cimport (
-    CALL_FUNCTION, ROOT, GraphState, Host, NodeBase, is_whole, opcode,
+    CALL_FUNCTION, ROOT, GraphState, Host, NodeBase, is_whole, opcode, prefetch_ahead,
 )
 from fastfx.ir.lint cimport lint as check_graph
 from fastfx.ir.targets cimport target_word
@@ -26,7 +28,7 @@ from fastfx.ir.layout import Unusual
 cdef Host TORCH = torch_host()
 cdef object NO_DEFAULT = inspect.Signature.empty
 cdef object NOT_GIVEN = object()
-cdef object InsertPoint = fx.graph._InsertPoint
+cdef type InsertPoint = fx.graph._InsertPoint
 
 
 cdef Original method(str name):
@@ -145,8 +147,12 @@ def target_to_str(self, target):
     return TARGET_TO_STR.hand_over()(self, target) if text is None else text
 
 
-cdef object insert_point(graph, place):
-    point = object.__new__(InsertPoint)
+cdef object insert_point(graph, NodeBase node, str side):
+    # A rewrite is about to touch this node's surroundings.
+    prefetch_ahead(TORCH, <PyObject*>node, 0)
+    prefetch_ahead(TORCH, <PyObject*>node, 1)
+    place = getattr(node, side)
+    point = (<PyTypeObject*>InsertPoint).tp_new(InsertPoint, <PyObject*>(), NULL)
     point.graph, point.orig_insert = graph, graph._insert
     graph._insert = place
     return point
@@ -163,13 +169,13 @@ def exit_insert_point(self, type, value, tb):
 def inserting_before(self, n=None):
     if not is_own_node(self, n):
         return BEFORE.hand_over()(self, n)
-    return insert_point(self, n.prepend)
+    return insert_point(self, <NodeBase>n, "prepend")
 
 
 def inserting_after(self, n=None):
     if not is_own_node(self, n):
         return AFTER.hand_over()(self, n)
-    return insert_point(self, n.append)
+    return insert_point(self, <NodeBase>n, "append")
 
 
 # Finding, checking and erasing
