@@ -27,5 +27,7 @@ def draw(
         axes.set(xlabel="nodes", ylabel=label)
         axes.spines[["top", "right"]].set_visible(False)
     axes.legend(frameon=False)
-    bottom.suptitle("A graph's whole life: build, sort, copy, lint, code, pickle, fold, prune, free")
+    bottom.suptitle(
+        "A graph's whole life: build, sort, copy, lint, code, pickle, fold, prune, free"
+    )
     figure.savefig(path, dpi=100)

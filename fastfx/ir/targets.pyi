@@ -1,1 +1,3 @@
 def is_stable(target: object) -> bool: ...
+
+__pyx_capi__: dict[str, object]

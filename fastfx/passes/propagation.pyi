@@ -4,3 +4,5 @@ from fastfx.passes.dialect import NOT_CONSTANT as NOT_CONSTANT
 
 @final
 class Propagation: ...
+
+__pyx_capi__: dict[str, object]

@@ -1,1 +1,3 @@
 def layout_fault() -> str | None: ...
+
+__pyx_capi__: dict[str, object]

@@ -1,1 +1,3 @@
 """Only compiled code uses this module: see members.pxd."""
+
+__pyx_capi__: dict[str, object]
