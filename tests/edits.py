@@ -128,7 +128,7 @@ def describe(graph):
         "text": str(graph),
         "nodes": [(n.name, repr(list(n.users)), n.meta, n.type) for n in nodes],
         "length": len(graph.nodes),
-        "sorted": sorted(nodes[::-1]) == nodes,
+        "sorted": sorted(nodes, reverse=True) == nodes[::-1],
         "found": [repr(graph.find_nodes(op="call_function", target=target)) for target in calls],
         "attributes": repr(graph.find_nodes(op="get_attr", target="w")),
     }
