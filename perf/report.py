@@ -21,7 +21,19 @@ SECTIONS = {
     "test_onnx": "ONNX, file to file",
 }
 # The rows that the README repeats and the chart shows, by label and peer.
-HEADLINES: list[tuple[str, str]] = []
+HEADLINES = [
+    ("fold 10,000 nodes", "split_const_subgraphs"),
+    ("fold 10,000 nodes", "Inductor's constant_fold"),
+    ("fold ONNX BERT-base", "onnxruntime"),
+    ("fold ONNX 50,000 nodes", "onnxruntime"),
+    ("propose_partitions, 1,000 nodes", "torch.fx"),
+    ("GraphModule", "torch.fx"),
+    ("python_code", "torch.fx"),
+    ("build a graph", "torch.fx"),
+    ("symbolic_trace", "torch.fx"),
+    ("export, 8-layer Llama", "torch.fx"),
+    ("aot_eager compile, 6-layer Llama", "torch.fx"),
+]
 PACKAGES = ["torch", "numpy", "onnx", "onnxruntime", "onnxscript", "onnxslim", "onnxsim"]
 
 Row = dict[str, Any]

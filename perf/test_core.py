@@ -7,6 +7,7 @@ from torch import fx
 
 import fastfx
 from perf.graphs import mixed
+from perf.setups import on
 
 SIZE = 10_000
 
@@ -18,6 +19,6 @@ def test_build(race):
 
 def test_deepcopy(race):
     def copying(cls):
-        return lambda: partial(copy.deepcopy, mixed(SIZE, cls))
+        return on(partial(mixed, SIZE, cls), copy.deepcopy)
 
     race("fastfx.Graph, deepcopy", "torch.fx.Graph", copying(fx.Graph), copying(fastfx.Graph))

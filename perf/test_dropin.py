@@ -10,6 +10,7 @@ torch = pytest.importorskip("torch")
 from torch import fx, nn  # noqa: E402
 
 from perf.graphs import RELU, TANH, llama, mixed  # noqa: E402
+from perf.setups import on  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -17,11 +18,6 @@ PEER = "torch.fx"
 SIZE = 10_000
 X = torch.linspace(-1, 1, 16).reshape(4, 4)
 build = partial(mixed, SIZE)
-
-
-def on(make, work):
-    """A set-up that makes an input and times `work` on it."""
-    return lambda: partial(work, make())
 
 
 def read(graph):

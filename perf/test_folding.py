@@ -10,6 +10,7 @@ from torch.fx.experimental.const_fold import split_const_subgraphs
 
 import fastfx
 from perf.graphs import llama, weighted
+from perf.setups import on
 
 SIZE = 10_000
 X = torch.linspace(-1, 1, 16).reshape(4, 4)
@@ -29,10 +30,6 @@ def by_inductor(module):
 
 
 PEERS = {"split_const_subgraphs": by_splitting, "Inductor's constant_fold": by_inductor}
-
-
-def on(build, work):
-    return lambda: partial(work, build())
 
 
 @functools.cache

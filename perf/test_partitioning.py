@@ -14,12 +14,9 @@ from torch.fx.passes.tools_common import legalize_graph, stable_topological_sort
 
 import fastfx  # noqa: E402
 from perf.graphs import MUL, NEG, SIN, TANH, llama, residual  # noqa: E402
+from perf.setups import on  # noqa: E402
 
 SIZE = 10_000
-
-
-def on(build, work):
-    return lambda: partial(work, build())
 
 
 def partitioner(module, unsupported=(SIN,), **options):

@@ -11,13 +11,10 @@ from torch.fx.passes.tools_common import stable_topological_sort
 import fastfx
 from fastfx import passes
 from perf.graphs import mixed, residual
+from perf.setups import on
 
 SIZE = 10_000
 X = torch.linspace(-1, 1, 16).reshape(4, 4)
-
-
-def on(build, work):
-    return lambda: partial(work, build())
 
 
 def in_place(step):
