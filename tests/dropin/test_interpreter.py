@@ -24,7 +24,7 @@ class Net(nn.Module):
         self.gain = nn.Parameter(torch.ones(3))
 
     def forward(self, x, shift=1):
-        y = self.linear(x).mul(self.gain)
+        y = torch.ops.aten.add.Tensor(self.linear(x).mul(self.gain), x, alpha=2)
         return {"all": torch.cat([y, x, y], dim=0)[: x.shape[0]] + shift}
 
 
@@ -131,6 +131,7 @@ def fail(x, kind):
         (lambda: calling(operator.neg), ()),
         (lambda: calling(fail, "empty"), (1,)),
         (lambda: calling(fail, "stop"), (1,)),
+        (lambda: calling(torch.ops.aten.view.default, [7]), (X,)),
         (out_of_order, (1,)),
     ],
 )

@@ -174,7 +174,7 @@ def test_status_counts_hand_overs(installed):
     name = "torch.fx.proxy.TracerBase.create_node"
     before = dropin.status().handovers.get(name, 0)
     tracer = fx.Tracer()
-    tracer.check_mutable_operations = True
+    tracer.record_stack_traces = True
     tracer.trace(function)
     assert dropin.status().handovers[name] == before + 4
     assert name in str(dropin.status())

@@ -1,7 +1,8 @@
 """Interpreter's work between one operator and the next.
 
-The methods that run a node (`call_function` and the others) stay PyTorch's, so that tracebacks and
-warnings from operators point where they always did.
+The methods that run a node (`call_function` and the others) stay PyTorch's, so that a warning from
+the callee points where it always did. An ATen operator has a frame of its own for that, and is
+called directly.
 """
 
 from logging import DEBUG
@@ -9,6 +10,7 @@ from types import SimpleNamespace
 
 from torch import fx
 from torch._C import _fx_map_arg
+from torch._ops import OpOverload
 from torch.fx import config
 from torch.fx import interpreter as upstream
 from torch.fx import traceback as context
@@ -24,6 +26,7 @@ cdef object ImmutableDict = fx.immutable_collections.immutable_dict
 cdef Original INIT = original("torch.fx.interpreter:Interpreter.__init__")
 cdef Original RUN = original("torch.fx.interpreter:Interpreter.run")
 cdef Original RUN_NODE = original("torch.fx.interpreter:Interpreter.run_node")
+cdef Guard PLAIN_CALL = Guard("torch.fx.interpreter:Interpreter.call_function")
 cdef Guard PLAIN_STEPS = Guard(
     "torch.fx.interpreter:Interpreter._set_current_node",
     "torch.fx.interpreter:Interpreter.fetch_args_kwargs_from_env",
@@ -129,7 +132,10 @@ cdef evaluate(interpreter, node):
     if not loaded:
         RUN_NODE.hand_over()
         args, kwargs = interpreter.fetch_args_kwargs_from_env(node)
-    return getattr(interpreter, node.op)(node.target, args, kwargs)
+    op, target = node.op, node.target
+    if type(target) is OpOverload and op == "call_function" and PLAIN_CALL.holds(interpreter):
+        return target(*args, **kwargs) if kwargs else target(*args)
+    return getattr(interpreter, op)(target, args, kwargs)
 
 
 cdef inline load(env, argument):

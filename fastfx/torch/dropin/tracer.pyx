@@ -80,12 +80,13 @@ def create_proxy(
 def create_node(self, kind, target, args, kwargs, name=None, type_expr=None):
     cdef bint preserving = context.has_preserved_node_meta()
     if (
-        self.check_mutable_operations
-        or needs_frames(self)
+        needs_frames(self)
         or upstream.log.isEnabledFor(DEBUG)
         or (preserving and upstream.annotation_log.isEnabledFor(DEBUG))
     ):
         return CREATE_NODE.hand_over()(self, kind, target, args, kwargs, name, type_expr)
+    if self.check_mutable_operations and kind == "call_function":
+        upstream.check_for_mutable_operation(target, args, kwargs)
     node = self.graph.create_node(kind, target, args, kwargs, name, type_expr)
     scope = self.scope
     self.node_name_to_scope[node.name] = (scope.module_path, scope.module_type)

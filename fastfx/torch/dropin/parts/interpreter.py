@@ -29,6 +29,7 @@ PARTS = [
                 "Interpreter.__init__",
                 "Interpreter.run",
                 "Interpreter.run_node",
+                "Interpreter.call_function",
                 "Interpreter._set_current_node",
                 "Interpreter.fetch_args_kwargs_from_env",
                 "Interpreter.map_nodes_to_values",
