@@ -19,8 +19,8 @@ from fastfx.torch.dialect import TorchDialect, unused_names
 from fastfx.torch.options import Options
 from fastfx.torch.programs import lift_constants
 from fastfx.torch.watching import ambient
-from fastfx.torch.watching.contents import can_seal, watch_contents
-from fastfx.torch.watching.dialect import WatchingDialect
+from fastfx.torch.watching.contents import Watch, sparing_marks
+from fastfx.torch.watching.dialect import Watch
 from fastfx.torch.watching.guard import Guard, Stamp
 
 _OPTIONS = ("backend", "skip", "pure", "size_limit")
@@ -98,7 +98,7 @@ class _CompiledGraph:
         self._weights = [position[node] for node in dialect.constant_inputs()]
         self._sources = [position[node] for node in folding.sources() if node in position]
         self._others = sorted(set(position.values()) - set(self._sources))
-        self._evaluate = Executor(folding.constant_graph(), function=TorchDialect().function)
+        self._evaluate = Executor(folding.constant_graph(), function=_function)
         self._unfolded = Executor(module.graph) if folding.writes_inputs else None
         self._cache: dict[Hashable, _Constants] = {}
 
@@ -118,28 +118,32 @@ class _CompiledGraph:
             return known.values
         del known
         self._cache.pop(key, None)
-        sealable = [can_seal(source) for source in sources]
+        stamps = [Stamp(source) for source in sources]
+        watches = list(map(Watch, sources, stamps))
         with ambient.computing_constants(keep_autocast=True):
             values = self._compute(inputs)
-        if all(sealed or source.is_cpu for source, sealed in zip(sources, sealable, strict=True)):
-            self._remember(key, values, sources, sealable)
+        if all(w.is_sealed or source.is_cpu for source, w in zip(sources, watches, strict=True)):
+            for watch in watches:
+                watch.keep()
+            self._remember(key, values, sources, stamps)
         return values
 
     def _compute(self, inputs: tuple[Any, ...]) -> tuple[Tensor, ...]:
         return self._evaluate.run_flat(self._module, [inputs[index] for index in self._weights])
 
     def _remember(
-        self, key: Hashable, values: tuple[Tensor, ...], sources: list[Tensor], sealable: list[bool]
+        self, key: Hashable, values: tuple[Tensor, ...], sources: list[Tensor], stamps: list[Stamp]
     ) -> None:
-        stamps = [Stamp(source) for source in sources]
-        for stamp, source, sealed in zip(stamps, sources, sealable, strict=True):
-            watch_contents(stamp, source, sealed=sealed)
         cache = self._cache
         finalizers = [
             weakref.ref(source.untyped_storage(), lambda _: cache.pop(key, None))
             for source in sources
         ]
         cache[key] = _Constants(values, stamps, finalizers)
+
+
+def _function(op: str, target: Any) -> Callable[..., Any]:
+    return sparing_marks(target, TorchDialect().function(op, target))
 
 
 def _is_weight(node: fx.Node, value: Any) -> bool:

@@ -1,10 +1,19 @@
 """The parts that notice changes, where a whole model would not reach their edges."""
 
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
 import pytest
 import torch
+from torch import nn
 
+import fastfx
+from fastfx.torch.watching import marks
 from fastfx.torch.watching.guard import Guard, Stamp
 from fastfx.torch.watching.modes import only_watches
+from tests.folding.helpers import Squared, assert_same
 
 
 def stamped(tensor):
@@ -40,10 +49,54 @@ def test_a_stamp_never_reads_memory_that_is_gone():
 def test_misuse_raises():
     with pytest.raises(TypeError):
         Stamp("tensor")
-    with pytest.raises(ValueError, match="only the stamped tensor"):
-        Stamp(torch.ones(2)).copy_contents(torch.ones(2))
+    assert Stamp(torch.ones(2)).copy_contents(torch.ones(2)) == 0
+    with pytest.raises(TypeError):
+        marks.mark(torch.ones(2))
     with pytest.raises(TypeError):
         Guard().hold_stamp(torch.ones(2), None)
+
+
+def test_threads_cause_no_crash_and_no_stale_result():
+    command = [sys.executable, "-m", "tests.folding.stress", "1.5"]
+    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, timeout=300)
+    assert done.returncode == 0, done.stderr.decode()
+
+
+def test_a_write_between_the_checksum_and_the_copy_is_noticed():
+    tensor = torch.zeros(4)
+    stamp = Stamp(tensor)
+    stamp.note_checksum(tensor)
+    tensor.numpy()[3] = 1
+    stamp.copy_contents(tensor)
+    assert not stamp.matches(tensor)
+
+
+@torch.no_grad()
+def test_a_marked_parameter_can_grow():
+    module = Squared(160).requires_grad_(False)
+    folded = fastfx.fold_constants(module)
+    assert marks.is_marked(module.w.untyped_storage())
+    module.w.resize_(200, 200).fill_(2)
+    assert_same(folded(torch.ones(200)), module(torch.ones(200)))
+
+
+@torch.no_grad()
+def test_a_weight_that_is_copy_on_write_stays_so():
+    module, x = Squared(160), torch.ones(160)
+    clone, before = torch._lazy_clone(module.w), module.w.clone()
+    folded = fastfx.fold_constants(module)
+    module.w.data.add_(1)
+    assert_same((folded(x), clone), (module(x), before))
+
+
+def test_weight_normalization_needs_no_copy_among_threads():
+    layer = nn.utils.parametrizations.weight_norm(nn.Linear(160, 160, bias=False))
+    layer, x = layer.requires_grad_(False), torch.ones(160)
+    with ThreadPoolExecutor(1) as pool:
+        folded = pool.submit(fastfx.fold_constants, layer).result()
+        results = list(pool.map(folded, [x] * 4))
+        assert 0 < folded.report.bytes_added < 1.1 * 160 * 160 * 4
+    assert_same(results, [layer(x)] * 4)
 
 
 def counts(self, func, types, args=(), kwargs=None):

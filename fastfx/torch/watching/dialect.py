@@ -14,7 +14,7 @@ from fastfx.torch import tensors
 from fastfx.torch.dialect import TorchDialect, name_of
 from fastfx.torch.effects.modules import HOOKS
 from fastfx.torch.watching.ambient import computing_constants
-from fastfx.torch.watching.contents import can_seal, watch_contents
+from fastfx.torch.watching.contents import Watch, sparing_marks
 from fastfx.torch.watching.guard import Guard, Stamp
 
 _LARGE_TABLE = 4 << 20
@@ -32,7 +32,7 @@ class WatchingDialect(TorchDialect):
         super().__init__(root, trainable=True)
         self.guard = guard
         self._stamps: dict[int, Stamp] = {}
-        self._sealable: dict[int, bool] = {}
+        self._watches: dict[int, Watch] = {}
 
     def read(self, holder: dict[str, Any], name: str) -> Any:
         self.guard.hold(holder, name)
@@ -74,7 +74,7 @@ class WatchingDialect(TorchDialect):
     def function(self, op: str, target: Any) -> Callable[..., Any]:
         function = super().function(op, target)
         if op != "call_module":
-            return function
+            return sparing_marks(target, function)
 
         def call(*args: Any, **kwargs: Any) -> Any:
             module = self.attribute(target)
@@ -100,10 +100,12 @@ class WatchingDialect(TorchDialect):
         taken = 0
         for node in folding.sources():
             for tensor in self._dense_tensors(self.source(node)):
-                stamp, watched[id(tensor)] = self._stamp(tensor), tensor
+                self._stamp(tensor)
+                watched[id(tensor)] = tensor
                 if node in copied and id(tensor) not in compared:
                     compared.add(id(tensor))
-                    taken += watch_contents(stamp, tensor, sealed=self._admit(tensor))
+                    self._admit(tensor)
+                    taken += self._watches[id(tensor)].keep()
         return list(watched.values()), taken
 
     @staticmethod
@@ -121,13 +123,13 @@ class WatchingDialect(TorchDialect):
         return stamp
 
     def _admit(self, tensor: Tensor) -> bool:
-        """Decide, before any view of it is made, whether a tensor will be sealed or compared."""
-        sealable = self._sealable.get(id(tensor))
-        if sealable is None:
-            sealable = self._sealable[id(tensor)] = can_seal(tensor)
-        if not sealable and not tensor.is_cpu:
+        """Start to watch a tensor, before any view of it is made, and tell if it is sealed."""
+        watch = self._watches.get(id(tensor))
+        if watch is None:
+            watch = self._watches[id(tensor)] = Watch(tensor, self._stamp(tensor))
+        if not watch.is_sealed and not tensor.is_cpu:
             raise Unwatchable("its memory is shared, so a write to it could go unnoticed")
-        return sealable
+        return watch.is_sealed
 
     def _admit_all(self, holder: Any) -> bool:
         held = self._dense_tensors(holder)

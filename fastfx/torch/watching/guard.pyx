@@ -1,12 +1,15 @@
 """Assumptions about objects and tensors, checked before each call of a folded module."""
 
+from cpython.buffer cimport PyBUF_READ
 from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize
 from cpython.dict cimport PyDict_Next
+from cpython.memoryview cimport PyMemoryView_FromMemory
 from cpython.object cimport PyObject
 from libc.stdint cimport uintptr_t
 from libc.string cimport memcmp
 
 from weakref import ref
+from zlib import crc32
 
 from torch import Tensor
 
@@ -31,10 +34,10 @@ cdef class Stamp:
     and only after a live tensor has shown that it still owns `span` bytes there.
     """
 
-    cdef object storage, shape, strides, dtype, requires_grad, seal
+    cdef object storage, shape, strides, dtype, requires_grad, seal, checksum
     cdef uintptr_t address
     cdef Py_ssize_t storage_bytes
-    cdef bint is_complex, is_conjugate
+    cdef bint is_cpu, is_complex, is_conjugate, is_spoiled
     cdef bytes contents
 
     def __cinit__(self, tensor):
@@ -48,21 +51,36 @@ cdef class Stamp:
         self.strides = tensor.stride()
         self.dtype = tensor.dtype
         self.requires_grad = tensor.requires_grad
+        self.is_cpu = tensor.is_cpu
         self.is_complex = self.dtype.is_complex
         self.is_conjugate = self.is_complex and tensor.is_conj()
 
+    def note_checksum(self, tensor):
+        """Make the stamp match nothing if the bytes change between now and `copy_contents`."""
+        storage = self.storage()  # crc32 lets other threads run, and these may drop the storage.
+        cdef Py_ssize_t span = self.readable_bytes(tensor)
+        if storage is not None and span:
+            self.checksum = crc32(PyMemoryView_FromMemory(<char*>self.address, span, PyBUF_READ))
+
     def copy_contents(self, tensor):
         """Remember the bytes of the stamped CPU tensor, and return how many there are."""
+        cdef Py_ssize_t span = self.readable_bytes(tensor)
+        self.contents = PyBytes_FromStringAndSize(<const char*>self.address, span)
+        if self.checksum is not None and crc32(self.contents) != self.checksum:
+            self.is_spoiled = True
+        return span
+
+    cdef Py_ssize_t readable_bytes(self, tensor) except -1:
         cdef Py_ssize_t itemsize = self.dtype.itemsize
         cdef Py_ssize_t span = span_of(self.shape, self.strides) * itemsize
         cdef Py_ssize_t start = <Py_ssize_t>tensor.storage_offset() * itemsize
-        if not (self.has_layout(tensor) and tensor.is_cpu):
-            raise ValueError("only the stamped tensor can be copied, and only on the CPU")
+        if not self.is_cpu:
+            raise ValueError("only a tensor on the CPU can be copied")
+        if not self.has_layout(tensor):  # Another thread has changed it.
+            self.is_spoiled = True
+            return 0
         # A storage that was resized away has no contents, and any call that reads it fails.
-        if start + span > self.storage_bytes or self.address == 0:
-            span = 0
-        self.contents = PyBytes_FromStringAndSize(<const char*>self.address, span)
-        return span
+        return 0 if start + span > self.storage_bytes or self.address == 0 else span
 
     def rely_on(self, seal):
         """Take `seal.is_intact(tensor)` as proof that the contents are unchanged."""
@@ -71,7 +89,7 @@ cdef class Stamp:
     cpdef bint matches(self, tensor) except -1:
         """Tell whether `tensor` is as the stamped one was."""
         cdef Py_ssize_t span
-        if not self.has_layout(tensor):
+        if self.is_spoiled or not self.has_layout(tensor):
             return False
         if self.seal is not None:
             return self.seal.is_intact(tensor)
