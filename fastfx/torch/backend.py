@@ -20,7 +20,7 @@ from fastfx.torch.options import Options
 from fastfx.torch.programs import lift_constants
 from fastfx.torch.watching import ambient
 from fastfx.torch.watching.contents import Watch, sparing_marks
-from fastfx.torch.watching.dialect import Watch
+from fastfx.torch.watching.dialect import WatchingDialect
 from fastfx.torch.watching.guard import Guard, Stamp
 
 _OPTIONS = ("backend", "skip", "pure", "size_limit")
