@@ -10,7 +10,7 @@ Pair = collections.namedtuple("Pair", "left right")
 
 BINARY = [operator.add, operator.mul, operator.getitem, operator.lt, operator.iadd, operator.and_]
 PLAIN = [abs, max, math.sqrt, operator.index]
-NAMES = ["x", "add", "add_2", "add_007", "a.b", "2d", "", "for", "input", "_1", "MyName", "é"]
+NAMES = ["z", "add", "add_2", "add_007", "a.b", "2d", "", "for", "print", "_1", "MyName", "é"]
 CONSTANTS = [0, 1, -2, 1.5, math.inf, True, None, "text", "it's\n", ..., range(3), 1 + 2j]
 
 

@@ -84,6 +84,8 @@ cdef class Writer:
     cdef list text  # the pieces of the body
     cdef list line_owners  # for each line of the body, its node's position
     cdef list parameters
+    cdef dict bare_names  # by position, each placeholder's parameter; None if it takes its name
+    cdef dict unread  # for each parameter, the position of the last placeholder that reads it
     cdef str returns
     cdef dict wrapped
 
@@ -97,6 +99,7 @@ cdef class Writer:
         self.targets, self.callees = Positions(), []
         self.text, self.line_owners, self.parameters = [], [], []
         self.returns, self.wrapped = "", {}
+        self.bare_names, self.unread = {}, {}
         self.spelling = Spelling(conventions, self.claim, self.host.exact)
 
     cdef int deviate(self) except -1:
@@ -116,11 +119,26 @@ cdef class Writer:
         if name is None:
             node = self.flow.nodes[i]
             name = self.claim(as_node(self.host, node).name, node)
-            if self.flow.ops[i] != PLACEHOLDER and <str>name == self.root_module:
+            while self.would_hide(i, <str>name):
                 self.deviate()
                 name = self.claim(name, node)
             self.names[i] = name
         return <str>name
+
+    cdef bint would_hide(self, Py_ssize_t i, str name) except -1:
+        """Whether assigning node `i` to `name` would lose the root, or a parameter still unread."""
+        if name != self.root_module and not (self.unread and name in self.unread):
+            return False
+        return name != self.bare_names.get(i)
+
+    cdef int declare_parameters(self) except -1:
+        cdef Py_ssize_t i
+        for i in range(self.flow.size):
+            if self.flow.ops[i] == PLACEHOLDER:
+                check_target("placeholder", self.flow.targets[i])
+                bare = self.bare_names[i] = self.spelling.parameter(self.flow.targets[i])
+                self.unread[bare] = i
+        return 0
 
     # Values
 
@@ -351,8 +369,12 @@ cdef class Writer:
         target = self.flow.targets[i]
         cdef tuple args = <tuple>self.flow.args[i]
         cdef str default = f" = {self.render(args[0])}" if args else ""
-        cdef str name = self.name_of(i), bare = self.spelling.parameter(target)
+        cdef str name = self.name_of(i), bare = self.bare_names[i]
+        if self.unread.get(bare) == i:
+            del self.unread[bare]
         if bare is None:
+            while name in self.spelling.parameters:
+                name = self.names[i] = self.claim(name, None)
             bare = name
             target = "*" * min(2, len(target) - len(target.lstrip("*"))) + name
         description = self.description(i)
@@ -387,7 +409,7 @@ cdef class Writer:
         cdef Op op = self.flow.ops[i]
         cdef NodeBase node = as_node(self.host, self.flow.nodes[i])
         target, type_expr = self.flow.targets[i], node.type
-        if type(node) is not self.host.node_type:
+        if type(node) is not self.host.node_type or not is_linked_back(self.host, node):
             self.deviate()
         if op > OUTPUT:
             raise GraphError(f"{node} has the unknown op {node.op!r}")
@@ -421,6 +443,7 @@ cdef class Writer:
 
     cdef str body(self):
         cdef Py_ssize_t i
+        self.declare_parameters()
         for i in range(self.flow.size):
             self.write_node(i)
             if i % 4096 == 0:
@@ -437,6 +460,11 @@ cdef class Writer:
             body = "".join(transform(lines)).lstrip("\n").replace("\n", "\n    ")
             self.line_owners = []
         return body
+
+
+cdef inline bint is_linked_back(Host host, NodeBase node) except -1:
+    """torch.fx finds last uses backwards, and so misses a node put before an erased one."""
+    return as_node(host, node._next)._prev is node and not (<NodeBase>node._next)._erased
 
 
 cdef object builtin_getattr = getattr

@@ -26,7 +26,6 @@ RESERVED_NAMES: dict[str, Any] = {
 
 
 class Conventions:
-    module_type: ClassVar[type] = object
     reserved_names: ClassVar[dict[str, Any]] = RESERVED_NAMES
 
     def standard_globals(self) -> dict[str, Any]:

@@ -123,7 +123,8 @@ cdef object copy_mapped(Host host, graph, GraphState state, NodeBase node, copie
 cdef NodeBase copy_run(Host host, graph, NodeBase node, NodeBase root, copies, bint direct):
     """Copy the nodes after `node` that `copies` lacks. Stop at an output or the root: return it."""
     cdef GraphState state = state_or_none(host, graph) if direct else None
-    cdef bint collecting = pause_collector()
+    # Hooks and overrides are users' code, which should find the collector as they left it.
+    cdef bint collecting = state is not None and state.owner is None and pause_collector()
     try:
         while True:
             node = next_live(host, as_node(host, node))
@@ -154,7 +155,12 @@ cdef int clone_nodes(Host host, graph, source, copies) except -1:
     cdef NodeBase end = copy_run(host, graph, root, root, copies, True)
     while end is not root:
         result = rebuild(host, end._args[0], look_up, copies)
-        output = as_node(host, graph.output(result, type_expr=as_node(host, end).type))
+        type_expr = as_node(host, end).type
+        if host.exact:
+            output = as_node(host, graph.output(result, type_expr=type_expr))
+        else:  # a subclass's methods may need attributes that are not copied yet
+            state = host.state_of(graph)
+            output = create_node(state, "output", "output", (result,), None, None, type_expr)
         copy_meta(as_node(host, end), output)
         if host.exact:
             break  # torch.fx drops whatever follows the output

@@ -108,7 +108,7 @@ cdef NodeBase add_node(GraphState state, op, target, args, kwargs, Inputs inputs
     state.insert(node)
     if hooks is None and bucket is not None:
         bucket[node] = None
-    elif state.index is not None:
+    elif state.index is not None and not node._erased:
         index_add(state.index, as_node(host, node))
     return node
 
@@ -119,7 +119,7 @@ cdef int announce(GraphState state, NodeBase node, hooks) except -1:
         for hook in hooks:
             hook(node)
     except BaseException:
-        if not state.host.exact:
+        if not state.host.exact and node._next is node:
             set_arguments(state.host, node, (), state.host.no_kwargs)
         raise
     as_node(state.host, node)

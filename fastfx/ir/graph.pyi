@@ -77,7 +77,18 @@ class Graph(GraphBase):
     ) -> Any: ...
     def __deepcopy__(self, memo: dict[int, Any]) -> Self: ...
     def __copy__(self) -> Self: ...
-    def python_code(self, root_module: str, **options: Any) -> PythonCode: ...
+    def python_code(
+        self,
+        root_module: str,
+        *,
+        verbose: bool = False,
+        include_stride: bool = False,
+        include_device: bool = False,
+        colored: bool = False,
+        expanded_def: bool = False,
+        record_func: bool = False,
+        additional_meta: list[str] | None = None,
+    ) -> PythonCode: ...
     def set_codegen(self, codegen: Any) -> None: ...
     def on_generate_code(
         self, make_transformer: Callable[[Transformer | None], Transformer]

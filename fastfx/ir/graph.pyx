@@ -109,6 +109,7 @@ cdef class Graph(GraphBase):
 
     def __cinit__(self, *args, **kwargs):
         self._codegen = CodeGen()
+        conventions.current()  # if torch is imported, its pytree learns of our containers
 
     def __init__(self, owning_module=None, tracer_cls=None, tracer_extras=None):
         self.owner = owning_module
@@ -211,7 +212,7 @@ cdef class Graph(GraphBase):
 
     def lint(self):
         """Raise if a node is out of order, foreign, misnamed or without its attribute."""
-        lint(self, conventions.current().module_type if self.owner else object)
+        lint(self, object)
 
     # Copying
 
@@ -258,14 +259,23 @@ cdef class Graph(GraphBase):
 
     # Code and text
 
-    def python_code(self, root_module, **options):
+    def python_code(
+        self, root_module, *, verbose=False, include_stride=False, include_device=False,
+        colored=False, expanded_def=False, record_func=False, additional_meta=None,
+    ):
         """Generate a function that runs the graph, and reads attributes from `root_module`.
 
         torch.fx's display options, such as `verbose=True`, work where torch is imported.
         """
         if not all([step.isidentifier() for step in root_module.split(".")]):
             raise ValueError(f"root_module must be a name, not {root_module!r}")
-        if any(options.values()):
+        given = dict(
+            verbose=verbose, include_stride=include_stride, include_device=include_device,
+            colored=colored, expanded_def=expanded_def, record_func=record_func,
+            additional_meta=additional_meta,
+        )
+        options = {name: value for name, value in given.items() if value}
+        if options:
             return conventions.current().annotated_code(self, root_module, options)
         return PythonCode(*generate(self, self._codegen, root_module, conventions.current(), None))
 

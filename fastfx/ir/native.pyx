@@ -33,6 +33,8 @@ cdef class GraphBase(GraphState):
         self.anchor = self.root
 
     cdef int insert(self, NodeBase node) except -1:
+        if node._next is not node:
+            return 0  # a creation hook has put it somewhere
         successor = self.anchor
         if self.after_anchor or successor._erased:
             successor = <OrderedNode>next_live(self.host, successor)

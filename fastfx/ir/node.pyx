@@ -222,6 +222,9 @@ cdef class Node(OrderedNode):
     def __hash__(self):
         return <size_t><PyObject*>self >> 4
 
+    def __copy__(self):
+        raise TypeError("a node belongs to its graph: copy it with Graph.node_copy")
+
     def __reduce__(self):
         global reduce_node
         if reduce_node is None:

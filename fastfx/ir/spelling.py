@@ -28,7 +28,7 @@ _OLD_GENERICS: dict[Any, Any] = {
     ]
 }
 # A parameter with one of these names would hide something that the body needs.
-_NEEDED = frozenset(["torch", "inf", "nan", "getattr", "slice", "complex", "range", "Ellipsis"])
+_NEEDED = frozenset(["torch", "inf", "nan", "getattr", "slice", "range", "Ellipsis"])
 
 
 def is_plain_name(text: object) -> bool:
@@ -59,6 +59,7 @@ class Spelling:
     ) -> None:
         self.conventions = conventions
         self.globals = dict(conventions.standard_globals())
+        self.parameters: set[str] = set()
         self._claim = claim
         self._exact = exact
         self._names = {value: name for name, value in self.globals.items()}
@@ -76,9 +77,14 @@ class Spelling:
         if name is None:
             name = self._full_name(thing)
             if name is None:
-                name = self._claim(hint, thing)
+                name = self._global_name(hint, thing)
                 self.globals[name] = thing
             self._names[thing] = name
+        return name
+
+    def _global_name(self, hint: str, thing: Any) -> str:
+        while (name := self._claim(hint, thing)) in self.parameters:
+            self.deviate()
         return name
 
     def _full_name(self, thing: Any) -> str | None:
@@ -99,14 +105,14 @@ class Spelling:
     def bind(self, value: Any) -> str:
         """A global for a value that has no source form."""
         self.deviate()
-        name = self._claim("constant", value)
+        name = self._global_name("constant", value)
         self.globals[name] = value
         return name
 
     def constant(self, value: Any, nested: bool) -> str:
         """Anything but a node, a container or a scalar. `nested`: in a dict or a named tuple."""
         literal = self.conventions.literal(value)
-        if literal is not None and "#" not in literal:
+        if literal and "#" not in literal and literal.partition("(")[0] not in self.parameters:
             return literal
         if type(value) is complex and value.real and value.imag and cmath.isfinite(value):
             return repr(value)
@@ -141,9 +147,11 @@ class Spelling:
         return base
 
     def parameter(self, target: str) -> str | None:
-        """The bare name in a placeholder's target, or None if that cannot be a parameter."""
+        """Declare the bare name in a placeholder's target. None if it cannot be a parameter."""
         bare = target[2:] if target.startswith("**") else target.removeprefix("*")
-        if type(target) is str and is_plain_name(bare) and bare not in _NEEDED:
+        is_needed = bare in _NEEDED or (bare == "self" and self.parameters)
+        if type(target) is str and is_plain_name(bare) and not is_needed:
+            self.parameters.add(bare)
             return bare
         self.deviate()
         return None

@@ -8,15 +8,33 @@ from typing import Any, TypeVar
 import torch
 from torch import fx
 from torch.fx import operator_schemas
+from torch.utils import _pytree
 
 import fastfx.torch.host  # noqa: F401 - lets typed code read torch's graphs
 from fastfx.ir.conventions import Conventions
+from fastfx.ir.immutable import immutable_dict, immutable_list
 from fastfx.ir.targets import is_stable
 
 T = TypeVar("T")
 
 _LITERAL_TYPES = (torch.dtype, torch.device, torch.layout, torch.memory_format)
 _OPERATOR_TYPES = (torch._ops.OpOverload, torch._ops.HigherOrderOperator)
+
+
+def _register_container(immutable: type, plain: type) -> None:
+    """Let pytree look into a node's arguments, as it does for torch.fx's."""
+    rules = _pytree.SUPPORTED_NODES[plain]
+    _pytree.register_pytree_node(
+        immutable,
+        rules.flatten_fn,
+        lambda values, context: immutable(rules.unflatten_fn(values, context)),
+        serialized_type_name=f"{immutable.__module__}.{immutable.__name__}",
+        flatten_with_keys_fn=rules.flatten_with_keys_fn,
+    )
+
+
+_register_container(immutable_list, list)
+_register_container(immutable_dict, dict)
 
 
 def _remembered(ask: Callable[[Any], T]) -> Callable[[Any], T]:
@@ -52,7 +70,6 @@ def _standard_globals(*entries: tuple[str, Any]) -> dict[str, Any]:
 class ExactConventions(Conventions):
     """torch.fx's own answers, and its errors."""
 
-    module_type = torch.nn.Module
     reserved_names = getattr(fx.graph, "_illegal_names", Conventions.reserved_names)
 
     def standard_globals(self) -> dict[str, Any]:

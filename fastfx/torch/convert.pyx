@@ -28,7 +28,9 @@ cdef Flow sorted_flow(graph, type expected):
 
 
 cdef object carry_codegen(codegen, type plain, type counterpart):
-    """Each side has a plain code generator of its own. Any other serves both."""
+    """Each side has a plain code generator of its own. torch's others serve both."""
+    if type(codegen) is not plain and not isinstance(codegen, fx.graph.CodeGen):
+        raise TypeError(f"torch.fx cannot use the code generator {type(codegen).__name__}")
     if type(codegen) is not plain:
         return copy.copy(codegen)
     result = counterpart()

@@ -79,7 +79,9 @@ cdef Original PREPEND = original("torch.fx.node:Node.prepend")
 cdef Original APPEND = original("torch.fx.node:Node.append")
 cdef Original C_PREPEND = original("torch.fx.node:Node._prepend")
 
-cdef Py_ssize_t hints[9]
+# Where in its dict each field was last found.
+cdef Py_ssize_t namespace_at, used_at, counts_at, names_at, lookup_at, table_at
+cdef Py_ssize_t owner_at, insert_at, length_at
 cdef object MISSING = object()
 cdef tuple symbolic_types = (torch.SymInt, torch.SymFloat, torch.SymBool)
 cdef object specimen = fx.Node.__new__(fx.Node)
@@ -147,7 +149,7 @@ cdef class TorchState(GraphState):
 
     cdef int insert(self, NodeBase node) except -1:
         self.names_by_node[node] = node.name
-        place = field(self.fields, "_insert", &hints[7])
+        place = field(self.fields, "_insert", &insert_at)
         anchor = <object>PyMethod_GET_SELF(place) if PyMethod_Check(place) else None
         if type(anchor) is not TORCH.node_type:
             place(node)
@@ -157,11 +159,11 @@ cdef class TorchState(GraphState):
             prepend(as_node(TORCH, anchor)._next, node)
         else:
             place(node)
-        self.fields["_len"] = field(self.fields, "_len", &hints[8]) + 1
+        self.fields["_len"] = field(self.fields, "_len", &length_at) + 1
         return 0
 
     cdef int count_erased(self) except -1:
-        self.fields["_len"] = field(self.fields, "_len", &hints[8]) - 1
+        self.fields["_len"] = field(self.fields, "_len", &length_at) - 1
         return 0
 
 
@@ -174,12 +176,12 @@ cdef class TorchHost(Host):
     cdef GraphState state_of(self, graph):
         owner = self.owner_of(graph)
         cdef dict fields = fields_in(graph)
-        cdef dict names = helper_fields(field(fields, "_graph_namespace", &hints[0]), NAMESPACE, 3)
-        used = field(names, "_used_names", &hints[1])
-        counts = field(names, "_base_count", &hints[2])
-        names_by_node = field(names, "_obj_to_name", &hints[3])
-        table = helper_fields(field(fields, "_find_nodes_lookup_table", &hints[4]), INDEX, 1)
-        index = field(table, "table", &hints[5])
+        names = helper_fields(field(fields, "_graph_namespace", &namespace_at), NAMESPACE, 3)
+        used = field(names, "_used_names", &used_at)
+        counts = field(names, "_base_count", &counts_at)
+        names_by_node = field(names, "_obj_to_name", &names_at)
+        table = helper_fields(field(fields, "_find_nodes_lookup_table", &lookup_at), INDEX, 1)
+        index = field(table, "table", &table_at)
         if not (
             type(used) is set and type(counts) is dict and type(names_by_node) is dict
             and isinstance(index, dict)
@@ -194,7 +196,7 @@ cdef class TorchHost(Host):
     cdef object owner_of(self, graph):
         if not (GRAPH.holds_for_class_of(graph) and nodes_are_plain()):
             raise Unusual
-        owner = field(fields_in(graph), "_owning_module", &hints[6])
+        owner = field(fields_in(graph), "_owning_module", &owner_at)
         if owner is MISSING:
             raise Unusual
         return owner

@@ -102,6 +102,8 @@ def test_every_operator(off_and_on):
         "graph.call_function(getattr, (x, 'class')); graph.call_function(getattr, (x, 'a', 1))",
         "graph.call_function(operator.add, (x, 1, 2), {'k': 1})",
         "graph.erase_node(graph.output_node())",
+        "graph.inserting_before(a := graph.get_attr('w')); graph.erase_node(a); graph.output(x)",
+        "call.name = 'y'; graph.placeholder('y'); graph.placeholder('self')",
         "graph.set_codegen(fx.graph._BoxedCodeGen())",
         "graph.on_generate_code(lambda _: lambda body: [repr(body), *body])",
     ],

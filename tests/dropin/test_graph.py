@@ -224,6 +224,7 @@ ODDITIES = [
     "add.target = 'text'; graph.python_code('self')",
     "add.target = []",
     "add.args = [x, 2]",
+    "graph.erase_node(unused); add.__class__ = type('Sub', (fx.Node,), {})",
     "add.graph = small()[0]; graph.lint()",
     "add.prepend(small()[1])",
     "add.prepend(3)",

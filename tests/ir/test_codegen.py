@@ -118,6 +118,14 @@ def test_names_do_not_hide_what_the_code_needs():
     assert run(graph, 3, root=SimpleNamespace(w=4)) == (3, 4)
 
 
+def test_parameters_hide_nothing():
+    graph = Graph()
+    x, y, absolute, me = map(graph.placeholder, ["x", "y", "abs", "self"])
+    x.name, y.name = "y", "x"
+    graph.output((x, y, graph.call_function(abs, (absolute,)), me, graph.get_attr("w")))
+    assert run(graph, 1, 2, -3, 4, root=SimpleNamespace(w=5)) == (1, 2, 3, 4, 5)
+
+
 def test_a_graph_without_statements_compiles():
     graph = Graph()
     graph.placeholder("x")

@@ -151,6 +151,7 @@ def test_overrides_of_create_node_and_erase_node_are_honoured():
     graph.erase_node = lambda node: erased.append(node) or Graph.erase_node(graph, node)
     assert graph.eliminate_dead_code()
     assert (graph.created, names(erased)) == (5, "unused")
+    assert copy.deepcopy(graph).created == 5
 
 
 def test_a_node_subclass_can_join_a_graph():

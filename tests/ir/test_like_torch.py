@@ -35,7 +35,7 @@ def test_public_methods_take_torchs_parameters(ours, theirs):
         if name.startswith(("_", *symbolic)):
             continue
         assert hasattr(ours, name)
-        if inspect.isfunction(method) and name != "python_code":
+        if inspect.isfunction(method):
             parameters = [
                 list(inspect.signature(m).parameters) for m in (getattr(ours, name), method)
             ]
@@ -117,6 +117,19 @@ def test_the_two_kinds_of_node_do_not_mix():
     with pytest.raises(TypeError, match=r"torch\.fx\.Graph"):
         fastfx.from_fx(graph)
     assert not len(graph.nodes)
+
+
+def test_pytree_looks_into_arguments():
+    graph = fastfx.Graph()
+    x = graph.placeholder("x")
+    node = graph.call_function(torch.cat, ([x, x],), {"out": x})
+    assert torch.utils._pytree.tree_leaves((node.args, node.kwargs)) == [x, x, x]
+
+
+def test_a_converted_module_with_nested_layers_lints():
+    traced = fx.symbolic_trace(torch.nn.Sequential(torch.nn.Sequential(torch.nn.ReLU())))
+    module = fastfx.GraphModule(traced, fastfx.from_fx(traced.graph))
+    assert not module.graph.eliminate_dead_code()
 
 
 def test_map_arg_sees_torchs_nodes():

@@ -101,7 +101,8 @@ MISUSES = [
     "graph.__setstate__({'nodes': []})",
     "blank.users",
     "blank.args = ()",
-    "copy.copy(blank)",
+    "copy.copy(add)",
+    "copy.deepcopy(blank)",
     "fastfx.map_arg(deep(), abs)",
     "fastfx.map_aggregate(cyclic(), abs)",
 ]
@@ -129,6 +130,12 @@ def test_a_failing_creation_hook_leaves_no_trace(case):
     with pytest.raises(ZeroDivisionError):
         case.graph.call_function(abs, (case.x,))
     assert list(case.x.users) == [case.add]
+
+
+def test_a_creation_hook_may_place_the_node(case):
+    case.graph.owning_module = SimpleNamespace(_create_node_hooks=[case.x.append])
+    assert case.graph.call_function(abs, (case.x,)) is case.x.next
+    assert len(case.graph.nodes) == len(list(case.graph.nodes)) == 4
 
 
 @pytest.mark.filterwarnings("ignore:.*erased already")

@@ -13,6 +13,7 @@ from fastfx.torch.dropin.parts.graph import CODEGEN as PART
 
 cdef Original PYTHON_CODE = original("torch.fx.graph:Graph.python_code")
 cdef Guard GRAPH = Guard("torch.fx.graph:Graph._python_code", "torch.fx.graph:Graph.nodes")
+cdef Guard NODE = Guard("torch.fx.node:Node.__repr__")
 cdef Guard PUBLIC = Guard("torch.fx.graph:Graph.python_code")
 cdef Guard CODEGEN = Guard(
     "torch.fx.graph:CodeGen._gen_python_code",
@@ -28,6 +29,8 @@ cdef object plain_code(graph, root_module, commentary):
         type(root_module) is str
         and host_of_graph(graph) is not None
         and GRAPH.holds(graph)
+        and NODE.holds_for_class_of(graph._root)
+        and type(graph._codegen).__module__ == fx.graph.__name__
         and CODEGEN.holds(graph._codegen)
         and os.environ.get("FX_GRAPH_SHOW_META") != "1"
     ):

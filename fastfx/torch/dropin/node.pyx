@@ -98,6 +98,9 @@ cdef bint set_field(NodeBase node, str field, value) except -1:
     else:
         if field == "_args" or field == "_kwargs":
             make_maps(TORCH, node)  # the inputs can no longer be read off the arguments
+        elif field == "__class__":
+            for source in input_list(TORCH, node):
+                fill(source)  # a compact map knows its one user by the exact class
         PyObject_GenericSetAttr(node, field, value)
     return True
 
