@@ -7,6 +7,7 @@ import functools
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+from fastfx.errors import FastfxError
 from fastfx.ir.executor import Executor
 from fastfx.ir.graph import Graph
 
@@ -82,7 +83,7 @@ class GraphModule:
 
     def __setstate__(self, state: tuple[int, Graph, dict[str, Any]]) -> None:
         if state[0] != _FORMAT:
-            raise ValueError(f"this GraphModule has format {state[0]}; fastfx reads {_FORMAT}")
+            raise FastfxError(f"this GraphModule has format {state[0]}; fastfx reads {_FORMAT}")
         vars(self).update(state[2])
         self._graph, state[1].owning_module = state[1], self
 

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from fastfx.errors import FastfxError
+
 _FORMAT = 1
 _REASONS_SHOWN = 20
 
@@ -83,7 +85,7 @@ class Report:
     def __setstate__(self, state: tuple[int, dict[str, Any]]) -> None:
         version, fields = state
         if version != _FORMAT:
-            raise ValueError(f"this Report has format {version}; fastfx reads {_FORMAT}")
+            raise FastfxError(f"this Report has format {version}; fastfx reads {_FORMAT}")
         self.__dict__.update(fields)
 
 

@@ -16,6 +16,8 @@ from fastfx.passes.subject import Subject
 
 Pass = Callable[[Any], Any]
 
+_FORMAT = 1
+
 
 class PassError(FastfxError, RuntimeError):
     """A pass raised, or left a graph that fails `lint`. The original error is the cause."""
@@ -64,6 +66,15 @@ class PassReport:
             for run in self.runs
         ]
         return "\n".join(lines)
+
+    def __getstate__(self) -> tuple[int, dict[str, Any]]:
+        return _FORMAT, self.__dict__
+
+    def __setstate__(self, state: tuple[int, dict[str, Any]]) -> None:
+        version, fields = state
+        if version != _FORMAT:
+            raise FastfxError(f"this PassReport has format {version}; fastfx reads {_FORMAT}")
+        self.__dict__.update(fields)
 
 
 class PassManager:

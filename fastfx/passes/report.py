@@ -6,6 +6,8 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
+from fastfx.errors import FastfxError
+
 _FORMAT = 1
 _REASONS_SHOWN = 12
 
@@ -51,5 +53,5 @@ class FoldReport:
     def __setstate__(self, state: tuple[int, dict[str, Any]]) -> None:
         version, fields = state
         if version != _FORMAT:
-            raise ValueError(f"this FoldReport has format {version}; fastfx reads {_FORMAT}")
+            raise FastfxError(f"this FoldReport has format {version}; fastfx reads {_FORMAT}")
         self.__dict__.update(fields)

@@ -12,7 +12,8 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, fx, nn
 
-from fastfx.ir.module import attribute
+from fastfx.errors import FastfxError
+from fastfx.ir.module import attribute, attribute_targets
 from fastfx.passes.dialect import UNKNOWN, Effect
 from fastfx.passes.report import FoldReport
 from fastfx.torch.building import graph_module, initialize
@@ -95,6 +96,8 @@ class FoldedGraphModule(fx.GraphModule):
             return super().__call__(*args, **kwargs)
         if torch.compiler.is_dynamo_compiling():
             return self._call_symbolically(args, kwargs)
+        if self._computes_weights():
+            return self._call_unfolded(args, kwargs)
         if not self.has_folding_been_run and not ambient.is_transformed():
             self.run_folding()
         # On a twin, threads with different grad modes or autocast do not see each other's values.
@@ -112,7 +115,30 @@ class FoldedGraphModule(fx.GraphModule):
         self.has_folding_been_run = True
 
     def _compute(self) -> Any:
+        if self._computes_weights():
+            return _indexable(type(self.const_subgraph_module).forward(self))
         return _indexable(self._folder.run((), {}))
+
+    def _computes_weights(self) -> bool:
+        """A parametrization, or the hook of a pruning, gives a weight to this module alone."""
+        if not self._forward_pre_hooks and "parametrizations" not in self._modules:
+            return False
+        constants = self.const_subgraph_module
+        return not all(hasattr(constants, name) for name in attribute_targets(constants.graph))
+
+    def _call_unfolded(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Compute the constants after the hooks have set the weights."""
+        twin = shallow_twin(self)
+
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            vars(twin)[self.fx_const_folded_attrs_name] = twin._compute()
+            return type(twin).forward(twin, *args, **kwargs)
+
+        vars(twin)["forward"] = forward
+        try:
+            return nn.Module.__call__(twin, *args, **kwargs)
+        finally:
+            del vars(twin)["forward"]  # The cycle would keep the constants alive.
 
     def _call_symbolically(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Dynamo cannot follow a twin, but its writes to this module cancel out."""
@@ -266,5 +292,5 @@ def _rebuild(root: Any, graph: fx.Graph, const_graph: fx.Graph | None) -> Folded
 
 def _restore(version: int, *parts: Any) -> FoldedGraphModule:
     if version != _FORMAT:
-        raise ValueError(f"this FoldedGraphModule has format {version}; fastfx reads {_FORMAT}")
+        raise FastfxError(f"this FoldedGraphModule has format {version}; fastfx reads {_FORMAT}")
     return _rebuild(*parts)

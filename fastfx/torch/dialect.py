@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import enum
+import gc
 import itertools
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -13,7 +14,9 @@ from typing import Any, Final
 
 from torch import Tensor, fx, nn
 from torch._ops import HigherOrderOperator, OpOverload
+from torch.export import ExportedProgram
 
+from fastfx.errors import FastfxError
 from fastfx.ir.module import GraphModule
 from fastfx.passes.dialect import ALL, PURE, UNKNOWN, Dialect, Effect, Mode
 from fastfx.passes.operators import words
@@ -240,6 +243,11 @@ class TorchDialect(Dialect):
     # Storing
 
     def attach(self, values: Sequence[Any]) -> list[str]:
+        if values and _belongs_to_program(self.root):
+            raise FastfxError(
+                "the graph of an ExportedProgram cannot hold constants, which the program must "
+                "list as inputs: use fastfx.freeze(program), or run the pass on program.module()"
+            )
         names = constant_names(self.root, len(values))
         for name, value in zip(names, values, strict=True):
             if isinstance(self.root, nn.Module) and isinstance(value, Tensor):
@@ -286,6 +294,20 @@ def constant_names(root: Any, count: int) -> list[str]:
 def unused_names(taken: Collection[str], count: int) -> list[str]:
     names = (f"{CONSTANT_PREFIX}_{index}" for index in itertools.count())
     return list(itertools.islice((name for name in names if name not in taken), count))
+
+
+def _belongs_to_program(root: Any) -> bool:
+    """Nothing on a program's module says so, but the collector knows what refers to it.
+
+    Asking it is slow, so modules without export's example values are ruled out first.
+    """
+    if not isinstance(root, fx.GraphModule) or not any("val" in n.meta for n in root.graph.nodes):
+        return False
+    return any(
+        issubclass(type(holder), ExportedProgram)
+        or (type(holder) is dict and "_graph_module" in holder and "_graph_signature" in holder)
+        for holder in gc.get_referrers(root)
+    )
 
 
 def _registries(owner: Any) -> tuple[dict[str, Any], ...]:

@@ -11,7 +11,9 @@ from typing import Any
 
 import torch
 from torch import fx, nn
+from torch.nn.utils.parametrize import is_parametrized
 
+from fastfx.errors import FastfxError
 from fastfx.ir.graph import Graph
 from fastfx.ir.module import GraphModule
 from fastfx.passes.folding import SIZE_LIMIT
@@ -139,6 +141,13 @@ class FoldedModule(Folded, nn.Module):
 
     __slots__ = ("_folder",)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        model = self._folder.model
+        if is_parametrized(model, name):
+            setattr(model, name, value)  # Only the model's class has the property.
+        else:
+            super().__setattr__(name, value)
+
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
         self._folder.forget()
         return super()._apply(*args, **kwargs)
@@ -176,12 +185,28 @@ def _class_for(original: type) -> type:
             lambda self: type(self._folder.model),
             lambda self, kind: setattr(self._folder.model, "__class__", kind),
         )
-    elif has_own_call(original):
-        members["__call__"] = lambda self, /, *args, **kwargs: self._folder.model(*args, **kwargs)
+    else:
+        members["__class__"] = property(_graph_modules_class, _set_graph_modules_class)
+        if has_own_call(original):
+            members["__call__"] = lambda self, /, *args, **kw: self._folder.model(*args, **kw)
     return type(f"Folded{original.__name__}", bases, members)
+
+
+def _graph_modules_class(folded: FoldedModule) -> type:
+    """It passes for a GraphModule only while parametrizations need the model's class."""
+    kind = type(folded._folder.model)
+    return kind if "__getstate__" in vars(kind) else type(folded)
+
+
+def _set_graph_modules_class(folded: FoldedModule, kind: type) -> None:
+    model = folded._folder.model
+    if type(folded) in kind.__bases__:
+        bases = tuple(type(model) if base is type(folded) else base for base in kind.__bases__)
+        kind = type(kind.__name__, bases, dict(vars(kind)))
+    model.__class__ = kind
 
 
 def _restore(version: int, model: Any, *options: Any) -> Any:
     if version != _FORMAT:
-        raise ValueError(f"this folded module has format {version}; fastfx reads {_FORMAT}")
+        raise FastfxError(f"this folded module has format {version}; fastfx reads {_FORMAT}")
     return _wrap(model, Options(*options))

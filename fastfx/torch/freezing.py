@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import inspect
 import operator
 from collections.abc import Callable, Collection
 from typing import Any
@@ -39,8 +40,7 @@ def freeze(
     options = Options(skip, pure, size_limit)
     if isinstance(model, ExportedProgram):
         return freeze_program(model, options, copy_weights=True)
-    model = unfolded(model)
-    captured = _capture(model)
+    model, captured = _capture(unfolded(model))
     dialect = TorchDialect(captured.root, trainable=True)
     folding = options.fold(captured.graph, dialect)
     names = constant_names(captured.root, len(folding.values))
@@ -65,13 +65,14 @@ def freeze(
     return module
 
 
-def _capture(model: Any) -> Capture:
+def _capture(model: Any) -> tuple[Any, Capture]:
+    """Return the model, or a module that calls it, and the graph of that."""
     try:
         if not isinstance(model, GRAPH_MODULES):
             return _trace(model)
         if not runs_its_graph(model):
             raise Untraceable("its forward is not just its graph")
-        return Capture(model.graph, model)
+        return model, Capture(model.graph, model)
     except Untraceable as error:
         raise FastfxError(
             f"this {type(model).__name__} cannot be frozen, because {error}; "
@@ -79,14 +80,30 @@ def _capture(model: Any) -> Capture:
         ) from error
 
 
-def _trace(module: nn.Module) -> Capture:
+def _trace(module: nn.Module) -> tuple[nn.Module, Capture]:
     """Trace for any arguments or, failing that, for optional ones left at their defaults."""
     parameters = parameters_of(module)
     flags = [p for p in parameters if p.default is None or isinstance(p.default, bool | str)]
     try:
-        return _trace_with(module, parameters, [])
+        return module, _trace_with(module, parameters, [])
     except Untraceable:
-        return _trace_with(module, parameters, flags, others=Tensor)
+        is_stock = str(type(module).forward.__module__).startswith("torch.nn.modules.")
+        if not is_stock or len(parameters) < len(inspect.signature(module.forward).parameters):
+            return module, _trace_with(module, parameters, flags, others=Tensor)
+    caller = _caller_of(module)
+    return caller, _trace_with(caller, parameters, [])
+
+
+def _caller_of(module: nn.Module) -> nn.Module:
+    """The tracer calls a stock submodule as it is, and does the work of its `weight_norm`."""
+
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return self.module(*args, **kwargs)
+
+    vars(forward)["__signature__"] = inspect.signature(type(module).forward)
+    caller: nn.Module = type(type(module).__name__, (nn.Module,), {"forward": forward})()
+    caller.module, caller.training = module, module.training
+    return caller
 
 
 def _trace_with(

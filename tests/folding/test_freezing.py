@@ -9,6 +9,7 @@ import torch
 from torch import fx, nn
 
 import fastfx
+from fastfx import passes
 from fastfx.torch.freezing import freeze_file
 from tests.folding.helpers import (
     Squared,
@@ -177,3 +178,45 @@ def test_a_bad_file_gets_one_line_and_no_output(write, message, tmp_path):
         freeze_file(tmp_path / "in.pt2", tmp_path / "out.pt2")
     assert "\n" not in str(raised.value)
     assert [path.name for path in tmp_path.iterdir()] == ["in.pt2"]
+
+
+@pytest.mark.parametrize("part", ["graph_module", "graph"])
+def test_the_pass_refuses_to_break_a_program(part):
+    module, x = model(lambda self, x: x + torch.arange(4) * 2), torch.ones(4)
+    program = torch.export.export(module, (x,))
+    before = str(program.graph)
+    with pytest.raises(fastfx.FastfxError, match=r"fastfx\.freeze\(program\)"):
+        passes.fold_constants(getattr(program, part))
+    program.validate()
+    assert (str(program.graph), list(program.graph_module.buffers())) == (before, [])
+    for other in (program.module(), captured("make_fx", module, x)):
+        assert passes.fold_constants(other)
+        assert_same(other(x), module(x))
+
+
+STOCK = {
+    "batch norm": lambda: nn.BatchNorm1d(4).eval(),
+    "training batch norm": lambda: nn.BatchNorm1d(4),
+    "lstm": lambda: nn.LSTM(4, 4),
+    "gru": lambda: nn.GRU(4, 4),
+    "encoder layer": lambda: nn.TransformerEncoderLayer(4, 2, 8, batch_first=True).eval(),
+    "weight norm": lambda: nn.utils.weight_norm(nn.Linear(4, 4)),
+}
+
+
+@pytest.mark.parametrize("kind", STOCK)
+def test_a_bare_stock_module_freezes(kind):
+    module, x = STOCK[kind](), torch.randn(3, 4, 4)
+    frozen = fastfx.freeze(module)
+    assert isinstance(frozen, fx.GraphModule)
+    assert bool(frozen.report.folded) == (kind == "weight norm")
+    loaded, expected = saved_and_loaded(frozen), history(module, x)
+    assert_same(history(frozen, x), expected)
+    assert_same(history(loaded, x), expected)
+
+
+@torch.no_grad()
+def test_a_frozen_stock_module_takes_its_optional_arguments_and_runs_its_hooks_once():
+    module, x, state = nn.GRU(4, 4), torch.randn(3, 4), torch.randn(1, 4)
+    module.register_forward_hook(lambda _, args, result: result[0] * 2)
+    assert_same(fastfx.freeze(module)(input=x, hx=state), module(x, state))

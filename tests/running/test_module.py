@@ -66,7 +66,7 @@ def test_the_graph_of_a_module_pickles_alone_or_before_it():
 
 def test_a_newer_pickle_is_refused():
     module = fastfx.GraphModule({}, fastfx.Graph())
-    with pytest.raises(ValueError, match="format 2"):
+    with pytest.raises(fastfx.FastfxError, match="format 2"):
         module.__setstate__((2, None, {}))
 
 
