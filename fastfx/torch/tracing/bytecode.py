@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import lru_cache
 from types import CodeType
+from typing import Any
 
 _UNTRACEABLE = {
     **dict.fromkeys(["STORE_ATTR", "DELETE_ATTR"], "sets an attribute"),
@@ -17,6 +18,7 @@ _UNTRACEABLE = {
 }
 _CONSTRUCTORS = ("__init__", "__post_init__")
 _ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
+_PADDING = ("EXTENDED_ARG", "NOP", "PRECALL")
 
 
 @dataclass
@@ -55,6 +57,33 @@ def summarize_code(outermost: CodeType) -> Summary:
         if "POP_EXCEPT" in operations and "WITH_EXCEPT_START" not in operations:
             summary.obstacle = "catches exceptions"
     return summary
+
+
+@lru_cache(maxsize=4096)
+def assertion_at(code: CodeType, offset: int) -> tuple[Any, str | None] | None:
+    """Describe the `assert` that fails at once if the value tested at `offset` is false.
+
+    Return its message, and the comparison if that instruction makes one, as it may from Python
+    3.13. Return None if this is any other test, or if the message is computed.
+    """
+    instructions = [i for i in dis.get_instructions(code) if i.opname not in _PADDING]
+
+    def starting_at(start: int) -> list[dis.Instruction]:
+        return [instruction for instruction in instructions if instruction.offset >= start]
+
+    jump, *rest = starting_at(offset)
+    comparison = jump.argval if jump.opname == "COMPARE_OP" else None
+    if jump.opname in ("COMPARE_OP", "TO_BOOL"):
+        jump, *rest = rest
+    if not jump.opname.startswith("POP_JUMP") or not jump.opname.endswith(("TRUE", "FALSE")):
+        return None
+    failure = rest if jump.opname.endswith("TRUE") else starting_at(jump.argval)
+    names = [instruction.opname.removesuffix("_FUNCTION") for instruction in failure[:4]]
+    if names[:2] == ["LOAD_ASSERTION_ERROR", "RAISE_VARARGS"]:
+        return "", comparison
+    if names == ["LOAD_ASSERTION_ERROR", "LOAD_CONST", "CALL", "RAISE_VARARGS"]:
+        return failure[1].argval, comparison
+    return None
 
 
 def _nested(code: CodeType) -> Iterator[CodeType]:

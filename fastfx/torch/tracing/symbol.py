@@ -8,11 +8,13 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn, Protocol
 
+import torch
 from torch import Tensor
 
 from fastfx.passes.operators import words
 from fastfx.torch.effects.functions import METADATA, VIEW_ATTRIBUTES
 from fastfx.torch.tracing.audit import Untraceable
+from fastfx.torch.tracing.bytecode import assertion_at
 
 _ARITHMETIC = words("add sub mul truediv floordiv mod pow matmul lshift rshift and or xor")
 _OTHER = words("eq ne lt le gt ge neg pos abs invert getitem setitem")
@@ -62,10 +64,20 @@ class Symbol:
         record = self._recorder.record
         return iter([record("call_function", operator.getitem, (self, i)) for i in range(count)])
 
+    def __bool__(self) -> bool:
+        """Only an `assert` can go on without the answer: the graph checks it on each call."""
+        caller = sys._getframe(1)
+        message, comparison = assertion_at(caller.f_code, caller.f_lasti) or self._refuse()
+        # To compare two tuples by `!=` or `<`, Python asks which of their items are equal.
+        if comparison not in (None, "==") and self._node.target is operator.eq:
+            self._refuse()
+        self._recorder.record("call_function", torch._assert, (self, message))
+        return True
+
     def _refuse(self, *_: Any) -> NoReturn:
         raise Untraceable("its Python code depends on the value of a tensor or an argument")
 
-    __bool__ = __len__ = __hash__ = __contains__ = __str__ = __format__ = _refuse
+    __len__ = __hash__ = __contains__ = __str__ = __format__ = _refuse
 
 
 def _operator(name: str, *, reflected: bool = False) -> Callable[..., Symbol]:
