@@ -11,6 +11,7 @@ from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, fx, nn
+from torch.nn.utils.parametrize import type_before_parametrizations
 
 from fastfx.errors import FastfxError
 from fastfx.ir.module import attribute, attribute_targets
@@ -131,8 +132,12 @@ class FoldedGraphModule(fx.GraphModule):
         twin = shallow_twin(self)
 
         def forward(*args: Any, **kwargs: Any) -> Any:
-            vars(twin)[self.fx_const_folded_attrs_name] = twin._compute()
-            return type(twin).forward(twin, *args, **kwargs)
+            # Both graphs may read a weight, and reading may change it, as a spectral norm's does.
+            names = twin._modules.get("parametrizations", ())
+            holder = shallow_twin(twin, **{name: getattr(twin, name) for name in names})
+            holder.__class__ = type_before_parametrizations(twin)
+            vars(holder)[self.fx_const_folded_attrs_name] = holder._compute()
+            return type(holder).forward(holder, *args, **kwargs)
 
         vars(twin)["forward"] = forward
         try:

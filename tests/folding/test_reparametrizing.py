@@ -3,10 +3,18 @@
 import pytest
 import torch
 from torch import nn
-from torch.nn.utils import parametrize, prune
+from torch.nn.utils import parametrizations, parametrize, prune
 
 import fastfx
-from tests.folding.helpers import Squared, assert_same, captured, operators_run
+from tests.folding.helpers import (
+    Squared,
+    assert_same,
+    captured,
+    history,
+    model,
+    operators_run,
+    weight,
+)
 
 
 class Doubled(nn.Module):
@@ -45,3 +53,14 @@ def test_each_step_gives_what_the_original_does(fold, form, steps):
     with torch.no_grad():
         folded(x)
         assert "mm" not in operators_run(folded, x)
+
+
+@pytest.mark.parametrize("fold", [fastfx.fold_constants, fastfx.split_const_subgraphs])
+def test_a_weight_that_changes_when_read_is_read_once(fold):
+    module = model(lambda self, x: x @ self.w + self.w.exp(), w=weight(16, 16))
+    histories = []
+    for subject in (captured("symbolic", module), fold(captured("symbolic", module))):
+        torch.manual_seed(3)
+        parametrizations.spectral_norm(subject.train(), "w")
+        histories.append(history(subject, torch.ones(16)))
+    assert_same(*histories)
