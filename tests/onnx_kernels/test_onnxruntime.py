@@ -6,6 +6,7 @@ import dataclasses
 
 import ml_dtypes
 import numpy as np
+import onnxruntime
 import pytest
 
 from fastfx.onnx.kernels import Declined
@@ -44,6 +45,10 @@ def agree(node, ours, theirs):
     return identical(ours, theirs)
 
 
+@pytest.mark.skipif(
+    tuple(map(int, onnxruntime.__version__.split(".")[:2])) < (1, 32),
+    reason="onnxruntime 1.23, the last for Python 3.10, crashes on some of these valid nodes",
+)
 @pytest.mark.parametrize(
     ("op_type", "opset"), [(name, opset) for name in sorted(FAMILIES) for opset in versions(name)]
 )

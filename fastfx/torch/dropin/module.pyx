@@ -117,5 +117,7 @@ cdef new_call():
     for constant in RECOMPILE.function.__code__.co_consts:
         if isinstance(constant, CodeType) and constant.co_name == "call_wrapped":
             call = FunctionType(constant, vars(upstream))
+            # Before Python 3.11 the code object does not know its qualified name.
+            call.__qualname__ = f"{RECOMPILE.function.__qualname__}.<locals>.call_wrapped"
             call.__annotations__ = dict.fromkeys(("self", "args", "kwargs", "return"), "Any")
             return call
