@@ -69,7 +69,7 @@ DECLINED = [
     ("TopK", 17, [f32(1, 2), i64(2)], {"sorted": 0}, "unsorted"),
     ("ArgMax", 17, [f32(1, NAN)], {}, "NaN"),
     ("ReduceSum", 17, [i32(2**31 - 1, 1)], {}, "this large"),
-    ("ReduceSum", 17, [np.float16([1, 1e-4])], {}, "16 bits"),
+    ("ReduceSum", 17, [np.float16([1, 1e-4])], {}, "every term"),
     ("ReduceMean", 17, [f32()], {}, "nothing"),
     ("ReduceMean", 17, [f32(3e38, 3e38)], {}, "huge"),
     ("LpNormalization", 17, [f32(0, 0)], {}, "zeros"),
