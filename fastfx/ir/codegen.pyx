@@ -30,24 +30,32 @@ cdef dict EXPRESSIONS = {
     "invert": ("~", ""),
 }
 cdef dict STATEMENTS = {"setitem": ("", "[", "] = ", "")}
-for word, symbol in {
-    "add": "+", "sub": "-", "mul": "*", "matmul": "@", "truediv": "/", "floordiv": "//",
-    "mod": "%", "pow": "**", "lshift": "<<", "rshift": ">>", "and_": "&", "or_": "|", "xor": "^",
-}.items():
-    EXPRESSIONS[word] = ("", f" {symbol} ", "")
-    STATEMENTS[f"i{word.rstrip('_')}"] = ("", f" {symbol}= ", "")
-for word, symbol in dict(eq="==", ne="!=", lt="<", le="<=", gt=">", ge=">=").items():
-    EXPRESSIONS[word] = ("", f" {symbol} ", "")
+
+
+cdef int add_infix_operators() except -1:
+    for word, symbol in {
+        "add": "+", "sub": "-", "mul": "*", "matmul": "@", "truediv": "/", "floordiv": "//",
+        "mod": "%", "pow": "**", "lshift": "<<", "rshift": ">>", "and_": "&", "or_": "|",
+        "xor": "^",
+    }.items():
+        EXPRESSIONS[word] = ("", f" {symbol} ", "")
+        STATEMENTS[f"i{word.rstrip('_')}"] = ("", f" {symbol}= ", "")
+    for word, symbol in dict(eq="==", ne="!=", lt="<", le="<=", gt=">", ge=">=").items():
+        EXPRESSIONS[word] = ("", f" {symbol} ", "")
+    return 0
+
+
+add_infix_operators()
 
 
 @functools.lru_cache(64)
-def parameters_of(function):
+def _parameters_of(function):
     return frozenset(inspect.signature(function).parameters)
 
 
 cdef str call_hook(method, tuple args, dict optional):
     """Call a method of the code generator, with those of the keywords that it declares."""
-    declared = parameters_of(getattr(method, "__func__", method))
+    declared = _parameters_of(getattr(method, "__func__", method))
     return method(*args, **{key: value for key, value in optional.items() if key in declared})
 
 

@@ -21,7 +21,8 @@ from fastfx.ir.uses cimport (
 import warnings
 
 from fastfx.errors import GraphError
-from fastfx.ir.layout import OPS, Unusual
+from fastfx.ir import layout
+from fastfx.ir.layout import Unusual
 
 
 cdef inline object hooks_in(owner, str kind):
@@ -33,7 +34,7 @@ cdef int check_target(op, target) except -1:
     if fits(op, target):
         return 0
     if opcode(op) == UNKNOWN_OP:
-        raise AssertionError(f"{op!r} is not an op: choose from {', '.join(OPS[:-1])}")
+        raise AssertionError(f"{op!r} is not an op: choose from {', '.join(layout.OPS[:-1])}")
     wanted = "a callable" if opcode(op) == CALL_FUNCTION else "a string"
     raise ValueError(f"the target of {op} must be {wanted}, not {target!r}")
 

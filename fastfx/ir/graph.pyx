@@ -19,6 +19,7 @@ from fastfx.ir.targets cimport check_indexable, index_add
 import contextlib
 import copy
 import inspect
+import operator
 
 from fastfx.errors import GraphError
 from fastfx.ir import conventions, printing
@@ -207,7 +208,7 @@ cdef class Graph(GraphBase):
         """
         self.lint()
         cdef bint custom = is_impure_node is not None
-        is_impure = is_impure_node if custom else ask_node
+        is_impure = is_impure_node if custom else operator.methodcaller("is_impure")
         return remove_unused(self, is_impure, custom, is_own(self, "erase_node"))
 
     def lint(self):
@@ -304,10 +305,6 @@ cdef class Graph(GraphBase):
 
     def print_tabular(self):
         print(printing.format_table(self))
-
-
-def ask_node(node):
-    return node.is_impure()
 
 
 cdef dict instance_state(Graph graph):

@@ -8,7 +8,7 @@ from fastfx.ir.layout cimport (
     GraphState, Host, NodeBase, add_host, as_node, host_of_node, next_live,
 )
 
-from fastfx.ir.conventions import RESERVED_NAMES
+from fastfx.ir import conventions
 from fastfx.ir.immutable import immutable_dict, immutable_list
 
 
@@ -120,7 +120,7 @@ cdef Host NATIVE = NativeHost()
 NATIVE.node_type, NATIVE.graph_type = OrderedNode, GraphBase  # node.pyx narrows the first
 NATIVE.list_type, NATIVE.dict_type = immutable_list, immutable_dict
 NATIVE.no_kwargs = immutable_dict()
-NATIVE.reserved_names = RESERVED_NAMES
+NATIVE.reserved_names = conventions.RESERVED_NAMES
 NATIVE.lazy = True
 add_host(NATIVE)
 

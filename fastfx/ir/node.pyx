@@ -18,8 +18,7 @@ from fastfx.ir.targets cimport check_indexable, index_add
 from fastfx.ir.uses cimport input_list, insert_argument, make_maps, set_arguments, user_map
 
 from fastfx.errors import GraphError
-from fastfx.ir import conventions, printing
-from fastfx.ir.layout import FIELDS
+from fastfx.ir import conventions, layout, printing
 
 
 cdef extern from "structmember.h":
@@ -311,7 +310,7 @@ cdef int expose_fields(dict attributes) except -1:
     cdef PyTypeObject* cls = <PyTypeObject*>Node
     cdef PyMemberDef* member = members
     for name, field in attributes.items():
-        offset = sizeof(PyObject) + sizeof(PyObject*) * (1 + FIELDS.index(field))
+        offset = sizeof(PyObject) + sizeof(PyObject*) * (1 + layout.FIELDS.index(field))
         member[0] = PyMemberDef(PyUnicode_AsUTF8(name), T_OBJECT_EX, offset, READONLY, NULL)
         # The class's dict keeps the name alive for as long as the member borrows it.
         (<dict>cls.tp_dict)[name] = PyDescr_NewMember(cls, member)
@@ -321,7 +320,7 @@ cdef int expose_fields(dict attributes) except -1:
 
 
 expose_fields({
-    **{field: field for field in FIELDS if field not in ("users", "_input_nodes")},
+    **{field: field for field in layout.FIELDS if field not in ("users", "_input_nodes")},
     **{name: f"_{name}" for name in ("args", "kwargs", "prev", "next")},
 })
 NATIVE.node_type = Node

@@ -19,7 +19,8 @@ from torch import fx
 from torch.fx.immutable_collections import immutable_dict, immutable_list
 from torch.utils import _pytree
 
-from fastfx.ir.layout import FIELDS, Unusual
+from fastfx.ir import layout
+from fastfx.ir.layout import Unusual
 
 
 cdef extern from "structmember.h":
@@ -37,7 +38,7 @@ cdef extern from "structmember.h":
 
 
 # All else that torch's C++ base has. One more method could read a field in its compact form.
-C_ATTRIBUTES = frozenset([
+cdef frozenset C_ATTRIBUTES = frozenset([
     "__new__", "__init__", "__doc__", "__lt__", "__le__", "__gt__", "__ge__", "_sort_key",
     "_prepend", "_remove_from_list", "_replace_input_with", "_update_args_kwargs",
 ])
@@ -47,9 +48,9 @@ def layout_fault():
     """Say how torch's node struct differs from `NodeBase`, or return None."""
     cdef PyMemberDef* member
     base = fx.Node.__base__
-    if set(vars(base)) != {"_erased", *FIELDS, *C_ATTRIBUTES}:
+    if set(vars(base)) != {"_erased", *layout.FIELDS, *C_ATTRIBUTES}:
         return "the C++ base of torch.fx.Node has other attributes than fastfx knows"
-    for i, name in enumerate(["_erased", *FIELDS]):
+    for i, name in enumerate(["_erased", *layout.FIELDS]):
         descriptor = vars(base)[name]
         if type(descriptor) is not MemberDescriptorType:
             return f"torch.fx.Node.{name} is not a plain field"
@@ -60,7 +61,7 @@ def layout_fault():
     return None
 
 
-def guard(module, cls, methods):
+cdef Guard guard(module, cls, methods):
     return Guard(*[f"torch.fx.{module}:{cls}.{method}" for method in methods.split()])
 
 

@@ -97,6 +97,7 @@ def freeze_file(src: str | os.PathLike[str], dst: str | os.PathLike[str]) -> Fol
     program, extra_files = _load(src)
     with warnings.catch_warnings(), Outputs() as outputs:
         warnings.simplefilter("ignore", FutureWarning)  # PyTorch's, about its own internals.
+        warnings.filterwarnings("ignore", "No complete tensor")  # Of any transposed constant.
         frozen = freeze_program(program, Options(), copy_weights=False)
         torch.export.save(frozen, outputs.create(dst), extra_files=extra_files)
     return frozen.report

@@ -31,14 +31,15 @@ def test_copying_pickling_and_freeing_do_not_recurse():
             lengths.append(len(each.nodes))
         # Erased nodes hold each other in a line with no cycle, so reference counts free them.
         graph = Graph()
-        nodes = [graph.get_attr("w") for _ in range(100_000)]
+        nodes = [graph.get_attr("w") for _ in range(200_000)]
         for node in nodes:
             graph.erase_node(node)
         first = nodes[0]
         del nodes, node, first, graph, each
         gc.collect()
 
-    earlier = threading.stack_size(256 * 1024)
+    # Python 3.13 lets 10,000 deallocations nest before it defers one, and no more fit in this.
+    earlier = threading.stack_size(4 << 20)
     try:
         thread = threading.Thread(target=work)
         thread.start()

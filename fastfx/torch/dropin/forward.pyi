@@ -4,6 +4,13 @@ from typing import Any, final
 
 @final
 class PendingForward:
+    __closure__: Any
+    __code__: CodeType
+    __defaults__: Any
+    __globals__: dict[str, Any]
+    __kwdefaults__: Any
+    __name__: str
+    __qualname__: str
     def __new__(
         cls,
         owner: type,

@@ -2,7 +2,9 @@ from typing import Any
 
 from torch.fx import Graph, Interpreter, Node
 from torch.nn import Module
+from typing_extensions import disjoint_base
 
+@disjoint_base
 class Failure:
     def __new__(cls, error: Exception) -> Failure: ...
     def __call__(self, node: Node) -> None: ...

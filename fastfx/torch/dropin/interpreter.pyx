@@ -5,7 +5,7 @@ the callee points where it always did. An ATen operator has a frame of its own f
 called directly.
 """
 
-from logging import DEBUG
+import logging
 from types import SimpleNamespace
 
 from torch import fx
@@ -111,7 +111,7 @@ cdef explain(interpreter, node, error):
 
 
 def run_node(self, n):
-    if upstream.log.isEnabledFor(DEBUG) or not PLAIN_STEPS.holds(self):
+    if upstream.log.isEnabledFor(logging.DEBUG) or not PLAIN_STEPS.holds(self):
         return RUN_NODE.hand_over()(self, n)
     if context.should_preserve_node_meta:
         with context.set_current_meta(n, f"Interpreter_{self.__class__.__name__}"):

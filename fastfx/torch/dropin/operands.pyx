@@ -7,7 +7,7 @@ tuples and the rest go to the tracer's own `create_arg`.
 import torch
 from torch.fx import proxy as upstream
 from torch.fx.immutable_collections import immutable_dict, immutable_list
-from torch.utils._pytree import SUPPORTED_NODES
+from torch.utils import _pytree
 
 from cpython.object cimport Py_TYPE
 
@@ -157,7 +157,7 @@ cdef bint collect_tracers(proxy_class, value, list tracers, int depth) except -1
             if not collect_tracers(proxy_class, item, tracers, depth + 1):
                 return False
         return True
-    if isinstance(value, tuple) or type(value) in SUPPORTED_NODES:
+    if isinstance(value, tuple) or type(value) in _pytree.SUPPORTED_NODES:
         return False
     if kind != SCALAR and isinstance(value, proxy_class):
         tracers.append(value.tracer)

@@ -5,7 +5,7 @@ import linecache
 import sys
 from collections import OrderedDict
 from functools import lru_cache
-from logging import DEBUG
+import logging
 from traceback import FrameSummary, StackSummary
 from types import SimpleNamespace
 
@@ -81,8 +81,8 @@ def create_node(self, kind, target, args, kwargs, name=None, type_expr=None):
     cdef bint preserving = context.has_preserved_node_meta()
     if (
         needs_frames(self)
-        or upstream.log.isEnabledFor(DEBUG)
-        or (preserving and upstream.annotation_log.isEnabledFor(DEBUG))
+        or upstream.log.isEnabledFor(logging.DEBUG)
+        or (preserving and upstream.annotation_log.isEnabledFor(logging.DEBUG))
     ):
         return CREATE_NODE.hand_over()(self, kind, target, args, kwargs, name, type_expr)
     if self.check_mutable_operations and kind == "call_function":
