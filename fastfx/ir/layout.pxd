@@ -19,7 +19,8 @@ cdef extern from "Python.h":
 cdef extern from *:
     """
     #if defined(__GNUC__)
-    #define fastfx_prefetch(address) __builtin_prefetch(address)
+    /* Without the asm, gcc takes a function of prefetches for one that does nothing. */
+    #define fastfx_prefetch(address) ({ __builtin_prefetch(address); __asm__ volatile(""); })
     #else
     #define fastfx_prefetch(address) ((void)0)
     #endif
@@ -145,6 +146,7 @@ cdef inline void prefetch_ahead(Host host, PyObject* node, int link) noexcept:
         prefetch(<PyObject*>(<NodeBase>node)._args)
         prefetch(<char*><PyObject*>(<NodeBase>node)._args + 40)
         prefetch(<PyObject*>(<NodeBase>node)._kwargs)
+        prefetch(<PyObject*>(<NodeBase>node).users)
         prefetch(<PyObject*>(<NodeBase>node).meta)
         node = fields_of(<object>node)[link]
         prefetch(node)

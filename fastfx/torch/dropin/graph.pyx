@@ -1,5 +1,6 @@
 """Compiled methods for torch.fx.Graph. Each hands anything rare, and every error, to PyTorch's."""
 
+from cpython.list cimport PyList_GET_ITEM
 from cpython.object cimport PyObject, PyTypeObject
 
 from fastfx.ir.copying cimport clone_nodes, copy_graph, copy_node
@@ -7,7 +8,7 @@ from fastfx.ir.dead_code cimport remove_unused
 from fastfx.ir.edit cimport create_node as add_node, erase_node as remove_node, fits
 from fastfx.ir.edit cimport find_nodes as search_index
 from fastfx.ir.layout cimport (
-    CALL_FUNCTION, ROOT, GraphState, Host, NodeBase, is_whole, opcode, prefetch_ahead,
+    CALL_FUNCTION, ROOT, GraphState, Host, NodeBase, is_whole, opcode, prefetch, prefetch_ahead,
 )
 from fastfx.ir.lint cimport lint as check_graph
 from fastfx.ir.targets cimport target_word
@@ -148,9 +149,9 @@ def target_to_str(self, target):
 
 
 cdef object insert_point(graph, NodeBase node, str side):
-    # A rewrite is about to touch this node's surroundings.
-    prefetch_ahead(TORCH, <PyObject*>node, 0)
-    prefetch_ahead(TORCH, <PyObject*>node, 1)
+    # A rewrite is about to touch this node's neighbours. Wait for them all at once.
+    for neighbour in (node._prev, node._next):
+        prefetch_ahead(TORCH, <PyObject*>neighbour, 1)
     place = getattr(node, side)
     point = (<PyTypeObject*>InsertPoint).tp_new(InsertPoint, <PyObject*>(), NULL)
     point.graph, point.orig_insert = graph, graph._insert
@@ -181,11 +182,26 @@ def inserting_after(self, n=None):
 # Finding, checking and erasing
 
 
+cdef void prefetch_surroundings(list nodes) noexcept:
+    """Callers go on to the nodes' arguments and neighbours. Asked for together, these come fast."""
+    cdef Py_ssize_t i, count = min(len(nodes), 4096)  # more would not stay in the cache
+    cdef PyObject* node
+    for i in range(count):
+        node = PyList_GET_ITEM(nodes, i)
+        prefetch(node)
+        prefetch(<char*>node + 64)
+        prefetch(<char*>node + 128)
+    for i in range(count):
+        prefetch_ahead(TORCH, PyList_GET_ITEM(nodes, i), 0)
+        prefetch_ahead(TORCH, PyList_GET_ITEM(nodes, i), 1)
+
+
 def find_nodes(self, *, op, target=None, sort=True):
     cdef GraphState state = plain_state(self)
     if state is None or target is None and opcode(op) == CALL_FUNCTION:
         return FIND_NODES.hand_over()(self, op=op, target=target, sort=sort)
     cdef list nodes = search_index(state.index, op, target)
+    prefetch_surroundings(nodes)
     if sort:
         nodes.sort()
     return nodes
