@@ -13,7 +13,7 @@ DIRECTIVES = {
     "autotestdict": False,
     "cdivision": True,
 }
-FLAGS = {"win32": [], "linux": ["-O2", "-g0", "-fno-plt"]}.get(sys.platform, ["-O2", "-g0"])
+FLAGS = {"win32": [], "linux": ["-O3", "-g0", "-fno-plt"]}.get(sys.platform, ["-O3", "-g0"])
 JOBS = os.cpu_count() or 1
 
 if os.environ.get("FASTFX_SANITIZE"):  # see scripts/sanitize

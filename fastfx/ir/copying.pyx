@@ -150,7 +150,14 @@ cdef object copy_graph(Host host, graph, source, copies, bint direct):
 
 cdef int clone_nodes(Host host, graph, source, copies) except -1:
     """Fill a new graph as `copy.deepcopy` does. `copies`, unless empty, is consulted and filled."""
-    copies = copies or Copies(len(source.nodes))
+    cdef bint collecting = pause_collector()  # until the map is gone, so that it is not walked
+    try:
+        return clone_with(host, graph, source, copies or Copies(len(source.nodes)))
+    finally:
+        resume_collector(collecting)
+
+
+cdef int clone_with(Host host, graph, source, copies) except -1:
     cdef NodeBase output, root = host.root_of(source)
     cdef NodeBase end = copy_run(host, graph, root, root, copies, True)
     while end is not root:
