@@ -94,8 +94,7 @@ cdef GraphState state_or_none(Host host, graph):
 cdef object look_up_input(Host host, context, leaf):
     if is_scalar(leaf):
         return leaf
-    cdef tuple pair = <tuple>context  # copies, inputs
-    return normalize(host, look_up(host, pair[0], leaf), <Inputs>pair[1], True)
+    return normalize(host, look_up(host, (<Inputs>context).copies, leaf), <Inputs>context, True)
 
 
 cdef object copy_mapped(Host host, graph, GraphState state, NodeBase node, copies):
@@ -103,14 +102,14 @@ cdef object copy_mapped(Host host, graph, GraphState state, NodeBase node, copie
     if state is None or type(node) is not host.node_type or not is_valid(node):
         return graph.node_copy(node, copies.__getitem__)
     cdef Inputs inputs = Inputs.__new__(Inputs)
-    cdef tuple context = (copies, inputs)
+    inputs.copies = copies
     cdef NodeBase result
     op, target, name, type_expr = node.op, node.target, node.name, node.type
     args, kwargs = node._args, node._kwargs
     try:
-        args = rebuild(host, args, look_up_input, context)
+        args = rebuild(host, args, look_up_input, inputs)
         if kwargs is not host.no_kwargs:
-            kwargs = rebuild(host, kwargs, look_up_input, context)
+            kwargs = rebuild(host, kwargs, look_up_input, inputs)
         result = add_node(state, op, target, args, kwargs, inputs, name, type_expr)
     except Unusual:
         result = None

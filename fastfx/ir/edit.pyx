@@ -168,29 +168,28 @@ cdef int erase_node(GraphState state, NodeBase node) except -1:
     unlink(host, as_node(host, node))
     node._erased = True
     state.count_erased()
-    return map_arguments(host, node, drop_node, None, Inputs.__new__(Inputs))
+    return map_arguments(host, node, drop_node, Inputs.__new__(Inputs))
 
 
-cdef inline int map_arguments(
-    Host host, NodeBase node, Mapping mapping, context, Inputs inputs
-) except -1:
+cdef inline int map_arguments(Host host, NodeBase node, Mapping mapping, Inputs inputs) except -1:
     """`mapping` gives normalized values, and adds their nodes to `inputs`."""
     args, kwargs = node._args, node._kwargs
-    args = rebuild(host, args, mapping, context)
+    args = rebuild(host, args, mapping, inputs)
     if kwargs is not host.no_kwargs:
-        kwargs = rebuild(host, kwargs, mapping, context)
+        kwargs = rebuild(host, kwargs, mapping, inputs)
     return relink(host, node, args, kwargs, inputs)
 
 
 cdef object swap_leaf(Host host, context, leaf):
-    cdef tuple swap = <tuple>context  # old, new, inputs
-    return normalize(host, swap[1] if leaf is swap[0] else leaf, <Inputs>swap[2], not host.exact)
+    cdef Inputs inputs = <Inputs>context
+    return normalize(host, inputs.new if leaf is inputs.old else leaf, inputs, not host.exact)
 
 
 cdef int swap_input(Host host, NodeBase node, old, new) except -1:
     """Put `new` wherever `old` stands in the node's arguments, without running hooks."""
     cdef Inputs inputs = Inputs.__new__(Inputs)
-    return map_arguments(host, node, swap_leaf, (old, new, inputs), inputs)
+    inputs.old, inputs.new = old, new
+    return map_arguments(host, node, swap_leaf, inputs)
 
 
 cdef inline object replace_hooks(Host host, NodeBase node):

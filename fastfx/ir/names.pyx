@@ -36,8 +36,8 @@ cdef inline bint is_upper(unsigned char c) noexcept:
     return c'A' <= c <= c'Z'
 
 
-cdef inline bint is_legal(unsigned char c) noexcept:
-    return c'a' <= c <= c'z' or c == c'_' or is_digit(c) or is_upper(c)
+cdef unsigned char is_illegal[128]  # a table, since branches on letters are mispredicted
+is_illegal = [not chr(c).isalnum() and c != ord("_") for c in range(128)]
 
 
 cdef inline unsigned char* characters(str ascii_text) noexcept:
@@ -53,11 +53,11 @@ cdef str legal_text(str text):
         return illegal_run.sub("_", text)
     chars = characters(text)
     for i in range(len(text)):
-        if not is_legal(chars[i]):
-            illegal += 1
-            dots += chars[i] == c'.' and chars[i + 1] != c'.'
+        illegal += is_illegal[chars[i]]
     if illegal == 0:
         return text
+    for i in range(len(text)):
+        dots += chars[i] == c'.' and chars[i + 1] != c'.'
     return text.replace(".", "_") if illegal == dots else illegal_run.sub("_", text)
 
 

@@ -13,6 +13,8 @@ cdef class Inputs:
     cdef Py_ssize_t count
     cdef PyObject* first[FEW]  # owned
     cdef list rest
+    # For mappings that replace leaves as they collect: one by another, or each by its copy.
+    cdef object old, new, copies
 
     cdef int add(self, node) except -1
 

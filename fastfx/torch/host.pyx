@@ -95,9 +95,11 @@ cdef bint nodes_are_plain() noexcept:
 
 cdef int prepend(anchor, node) except -1:
     """torch's C++ keeps the sort keys. It trusts the links, so check those first."""
+    cdef NodeBase moved = as_node(TORCH, node)
     as_node(TORCH, as_node(TORCH, anchor)._prev)
-    as_node(TORCH, as_node(TORCH, node)._prev)
-    as_node(TORCH, (<NodeBase>node)._next)
+    if moved._prev is not node or moved._next is not node:
+        as_node(TORCH, moved._prev)
+        as_node(TORCH, moved._next)
     C_PREPEND.function(anchor, node)
     return 0
 

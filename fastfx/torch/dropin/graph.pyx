@@ -26,6 +26,11 @@ from torch import fx
 
 from fastfx.ir.layout import Unusual
 
+
+cdef extern from "Python.h":
+    dict _PyDict_NewPresized(Py_ssize_t size)
+
+
 cdef Host TORCH = torch_host()
 cdef object NO_DEFAULT = inspect.Signature.empty
 cdef object NOT_GIVEN = object()
@@ -151,6 +156,7 @@ def target_to_str(self, target):
 cdef object insert_point(graph, NodeBase node, str side):
     # A rewrite is about to touch this node's neighbours. Wait for them all at once.
     for neighbour in (node._prev, node._next):
+        prefetch(<char*><PyObject*>neighbour - 32)
         prefetch_ahead(TORCH, <PyObject*>neighbour, 1)
     place = getattr(node, side)
     point = (<PyTypeObject*>InsertPoint).tp_new(InsertPoint, <PyObject*>(), NULL)
@@ -184,13 +190,12 @@ def inserting_after(self, n=None):
 
 cdef void prefetch_surroundings(list nodes) noexcept:
     """Callers go on to the nodes' arguments and neighbours. Asked for together, these come fast."""
-    cdef Py_ssize_t i, count = min(len(nodes), 4096)  # more would not stay in the cache
+    cdef Py_ssize_t i, offset, count = min(len(nodes), 4096)  # more would not stay in the cache
     cdef PyObject* node
     for i in range(count):
         node = PyList_GET_ITEM(nodes, i)
-        prefetch(node)
-        prefetch(<char*>node + 64)
-        prefetch(<char*>node + 128)
+        for offset in range(-32, 176, 48):  # from its __dict__ and collector's header on
+            prefetch(<char*>node + offset)
     for i in range(count):
         prefetch_ahead(TORCH, PyList_GET_ITEM(nodes, i), 0)
         prefetch_ahead(TORCH, PyList_GET_ITEM(nodes, i), 1)
@@ -290,6 +295,7 @@ def deepcopy(self, memo=None):
     result = fx.graph.Graph(tracer_cls=self._tracer_cls)
     if not can_copy(result) or plain_state(self) is None or memo and type(memo) is not dict:
         return DEEPCOPY.hand_over()(self, memo)
+    result._graph_namespace._obj_to_name = _PyDict_NewPresized(len(self.nodes))
     clone_nodes(TORCH, result, self, memo)
     result._codegen = copy.deepcopy(self._codegen)
     return result
