@@ -44,9 +44,9 @@ def _dict_of(*items):
 cdef class Executor:
     """A snapshot of a graph of any host, which runs it. Threads may share one.
 
-    A get_attr whose target is `constants[i]` takes `values[i]` of each run. Other attributes and
-    modules are looked up on `root` in each run. `function(op, target)`, if given, says what to
-    call in place of a call_function's target.
+    An attribute or module whose target is `constants[i]` is `values[i]` of each run. Others are
+    looked up on `root` in each run. `function(op, target)`, if given, says what to call in place
+    of a call_function's target.
     """
 
     cdef Ints code
@@ -123,6 +123,11 @@ cdef class Executor:
                 self.plan_call(flow, i, CALL, target, reads)
             elif flow.ops[i] == CALL_METHOD and flow.args[i]:
                 self.plan_call(flow, i, METHOD, sys.intern(str(target)), reads)
+            elif flow.ops[i] == CALL_MODULE and target in constants:
+                append(reads, self.new_slot(None))
+                append(self.constant_slots, reads.at[0])
+                append(self.constant_indices, constants[target])
+                self.plan_call(flow, i, METHOD, "__call__", reads)
             elif flow.ops[i] == CALL_MODULE:
                 self.plan_call(flow, i, MODULE, path_of(target), reads)
             elif flow.ops[i] == GET_ATTR and target in constants:

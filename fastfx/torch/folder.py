@@ -7,6 +7,7 @@ import threading
 from collections.abc import Hashable
 from contextlib import nullcontext
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 import torch
@@ -22,6 +23,7 @@ from fastfx.torch import tensors
 from fastfx.torch.convert import to_fx
 from fastfx.torch.dialect import GRAPH_MODULES, TorchDialect, constant_names, runs_its_graph
 from fastfx.torch.options import Options
+from fastfx.torch.scopes import Scopes
 from fastfx.torch.tracing.audit import Untraceable
 from fastfx.torch.tracing.capture import Capture, Pattern, capture, pattern_of, usual_pattern
 from fastfx.torch.watching import ambient
@@ -54,23 +56,34 @@ class Fold:
         self._guards.append(Guard())
         dialect = WatchingDialect(captured.root, self._guards[-1])
         dialect.outputs_escape = escapes
-        folding = options.fold(captured.graph, dialect, keep_sources=True)
+        scopes = Scopes(captured.graph, dialect, options.skip)
+        folding = options.fold(scopes.graph, dialect, keep_sources=True)
         sources, watch_bytes = dialect.watch(folding)
-        names = constant_names(captured.root, len(folding.values))
 
+        count = len(folding.values)
+        names = constant_names(captured.root, count + len(scopes))
         self.root = captured.root
-        self.values = tuple(folding.values)
+        self.graph = folding.remaining_graph(names[:count])
+        bodies = scopes.close(self.graph, folding.report.stored)
+        for node, name in zip(bodies, names[count:], strict=True):
+            node.target = name
+        self.values = (*folding.values, *bodies.values())
         self.constants = dict(zip(names, self.values, strict=True))
-        self.graph = folding.remaining_graph(names)
         self.report = replace(folding.report, bytes_added=folding.report.bytes_added + watch_bytes)
         if self.obstacle:
             self.report = FoldReport(left={"forward": f"it cannot be traced: {self.obstacle}"})
         self.executor = Executor(self.graph, names, function=TorchDialect().function)
-        self._trainable = [tensor for tensor in sources if tensor.requires_grad]
+        self._trainable = [
+            tensor
+            for node, held in sources.items()
+            for tensor in held
+            if tensor.requires_grad and scopes.passes_gradients(node)
+        ]
+        watched = list(chain.from_iterable(sources.values()))
         self.is_idle = bool(self.obstacle) or (captured.root is not model and not folding.changed)
         self._needs_no_grad = captured.needs_no_grad
-        self._exposed = dialect.memory_of(sources) if folding.writes_inputs else set()
-        if not all(tensor.is_cpu for tensor in sources):
+        self._exposed = dialect.memory_of(watched) if folding.writes_inputs else set()
+        if not all(tensor.is_cpu for tensor in watched):
             torch.accelerator.synchronize()  # The next call may come on another stream.
 
     def _capture(self, model: Any, pattern: Pattern) -> Capture:

@@ -22,6 +22,7 @@ from fastfx.torch.folding import unfolded
 from fastfx.torch.options import Options
 from fastfx.torch.pickling import copy_hooks, exact_reduction
 from fastfx.torch.programs import freeze_file, freeze_program
+from fastfx.torch.scopes import Scopes
 from fastfx.torch.tensors import exact_copies, tensors_in
 from fastfx.torch.tracing.audit import Untraceable
 from fastfx.torch.tracing.capture import Capture, Fixed, call_pattern, capture, parameters_of
@@ -42,10 +43,13 @@ def freeze(
         return freeze_program(model, options, copy_weights=True)
     model, captured = _capture(unfolded(model))
     dialect = TorchDialect(captured.root, trainable=True)
-    folding = options.fold(captured.graph, dialect)
+    scopes = Scopes(captured.graph, dialect, skip)
+    folding = options.fold(scopes.graph, dialect)
     names = constant_names(captured.root, len(folding.values))
     graph = folding.remaining_graph(names)
     constants = dict(zip(names, map(_as_attribute, folding.values), strict=True))
+    bodies = scopes.close(graph, folding.report.stored)
+    constants |= {node.target: body for node, body in bodies.items()}
     needed = {
         target: constants[target] if target in constants else attribute(captured.root, target)
         for target in attribute_targets(graph)

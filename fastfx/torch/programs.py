@@ -22,6 +22,7 @@ from fastfx.torch.building import graph_module
 from fastfx.torch.convert import to_fx
 from fastfx.torch.dialect import TorchDialect, unused_names
 from fastfx.torch.options import Options
+from fastfx.torch.scopes import Scopes
 from fastfx.torch.tensors import exact_copies, tensors_in
 
 _WEIGHTS = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
@@ -54,7 +55,7 @@ def freeze_program(program: ExportedProgram, options: Options, *, copy_weights: 
     updated = {spec.target for spec in signature.output_specs if spec.kind in _STATE_UPDATES}
     updated_memory = dialect.memory_of(weights[target] for target in updated)
     placeholders = program.graph.find_nodes(op="placeholder")
-    dialect.lifted = {
+    lifted = {
         node: weights[spec.target]
         for node, spec in zip(placeholders, signature.input_specs, strict=True)
         if spec.kind in _WEIGHTS
@@ -64,10 +65,15 @@ def freeze_program(program: ExportedProgram, options: Options, *, copy_weights: 
     named = _preserved_names(program)
     skip = options.skip
     options = replace(options, skip=lambda node: node.name in named or bool(skip and skip(node)))
-    folding = options.fold(program.graph, dialect)
+    scopes = Scopes(program.graph, dialect, options.skip, weights=lifted)
+    copies = zip(scopes.graph.find_nodes(op="placeholder"), placeholders, strict=True)
+    dialect.lifted = {node: lifted[original] for node, original in copies if original in lifted}
+    folding = options.fold(scopes.graph, dialect)
 
     names = unused_names(weights, len(folding.values))
-    graph = to_fx(folding.remaining_graph(names))
+    remaining = folding.remaining_graph(names)
+    bodies = scopes.close(remaining, folding.report.stored)
+    graph = to_fx(remaining)
     specs = _new_inputs(graph, names, signature.input_specs, keep=updated)
     weights.update(zip(names, (value.detach() for value in folding.values), strict=True))
     weights = {spec.target: weights[spec.target] for spec in specs if spec.target in weights}
@@ -75,6 +81,8 @@ def freeze_program(program: ExportedProgram, options: Options, *, copy_weights: 
         memo = exact_copies(tensors_in(weights))
         weights = {name: memo.get(id(value), value) for name, value in weights.items()}
     module = graph_module(program.graph_module, graph)
+    for node, body in bodies.items():
+        module.set_submodule(node.target, body)
     module.meta.update(program.graph_module.meta)
     frozen = program._update(
         module,
@@ -84,7 +92,7 @@ def freeze_program(program: ExportedProgram, options: Options, *, copy_weights: 
         },
         constants={name: value for name, value in weights.items() if name in program.constants},
     )
-    unsized = {node.name for node in program.graph.nodes if "unbacked_bindings" in node.meta}
+    unsized = {node.name for node in scopes.graph.nodes if "unbacked_bindings" in node.meta}
     reasons = dict.fromkeys(named, "a preserved module's signature names it")
     reasons |= dict.fromkeys(unsized, "the program's symbolic sizes refer to its result")
     left = {name: reasons.get(name, reason) for name, reason in folding.report.left.items()}

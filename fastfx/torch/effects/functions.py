@@ -97,7 +97,18 @@ def _attribute_rule(node: Any) -> Effect:
     return PURE if name in METADATA else VIEW if name in VIEW_ATTRIBUTES else _OTHER_ATTRIBUTE
 
 
+def end_of_scope(result: Any, *_: Any) -> Any:
+    """Stand for the call of a nested graph whose nodes have joined the caller's: see `scopes`."""
+    return result
+
+
+# As if it wrote to the result, so that no stored constant leaves the nested graph.
+_ENDS_SCOPE = Effect(
+    aliases=(0,), writes=(0,), stays=True, container=True, unfoldable="it calls a nested graph"
+)
+
 _FUNCTIONS: dict[Any, Rule] = {
+    end_of_scope: _ENDS_SCOPE,
     getattr: _attribute_rule,
     torch.einsum: einsum_rule,
     torch.tensor: _METHODS["new_tensor"],

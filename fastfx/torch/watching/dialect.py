@@ -92,21 +92,20 @@ class WatchingDialect(TorchDialect):
     def explain(self, error: Exception) -> str:
         return str(error) if isinstance(error, Unwatchable) else super().explain(error)
 
-    def watch(self, folding: Folding) -> tuple[list[Tensor], int]:
-        """Watch what a fold read. Return those tensors, and the bytes that watching them takes."""
+    def watch(self, folding: Folding) -> tuple[dict[Any, list[Tensor]], int]:
+        """Watch what a fold read. Return the tensors of each source, and the bytes this takes."""
         copied = set(folding.copied_sources())
-        watched: dict[int, Tensor] = {}
+        watched = {node: self._dense_tensors(self.source(node)) for node in folding.sources()}
         compared: set[int] = set()
         taken = 0
-        for node in folding.sources():
-            for tensor in self._dense_tensors(self.source(node)):
+        for node, held in watched.items():
+            for tensor in held:
                 self._stamp(tensor)
-                watched[id(tensor)] = tensor
                 if node in copied and id(tensor) not in compared:
                     compared.add(id(tensor))
                     self._admit(tensor)
                     taken += self._watches[id(tensor)].keep()
-        return list(watched.values()), taken
+        return watched, taken
 
     @staticmethod
     def _dense_tensors(source: Any) -> list[Tensor]:
