@@ -11,6 +11,10 @@ from cpython.tuple cimport PyTuple_GET_ITEM, PyTuple_GET_SIZE, PyTuple_New, PyTu
 from fastfx.ir.layout cimport MAX_DEPTH, Host, is_node
 
 
+cdef extern from "Python.h":
+    void PyObject_GC_UnTrack(void* container)
+
+
 cdef int check_depth(int depth) except -1:
     if depth > MAX_DEPTH:
         raise RecursionError(
@@ -22,6 +26,13 @@ cdef int check_depth(int depth) except -1:
 cdef inline object new_empty(type cls):
     """Make an immutable container without calling its class, to be filled through the C API."""
     return (<PyTypeObject*>cls).tp_new(cls, <PyObject*>(), NULL)
+
+
+cdef inline object finished(container, bint all_scalars):
+    """An immutable container of scalars is in no cycle, so the collector need not walk it."""
+    if all_scalars:
+        PyObject_GC_UnTrack(<PyObject*>container)
+    return container
 
 
 cdef inline void put(tuple fresh, Py_ssize_t i, item) noexcept:
@@ -75,6 +86,7 @@ cdef object rebuild_tuple(Host host, items, Mapping mapping, context, int depth)
 cdef object rebuild_list(Host host, items, Mapping mapping, context, int depth):
     cdef Py_ssize_t i = 0
     check_depth(depth)
+    cdef bint all_scalars = True
     result = None if type(items) is host.list_type else new_empty(host.list_type)
     while i < PyList_GET_SIZE(items):  # a callback may shorten the list
         item = <object>PyList_GET_ITEM(items, i)
@@ -84,8 +96,9 @@ cdef object rebuild_list(Host host, items, Mapping mapping, context, int depth):
             PyList_SetSlice(result, 0, 0, PyList_GetSlice(items, 0, i))
         if result is not None:
             PyList_Append(result, mapped)
+        all_scalars &= is_scalar(mapped)
         i += 1
-    return items if result is None else result
+    return items if result is None else finished(result, all_scalars)
 
 
 cdef object rebuild_dict(Host host, items, Mapping mapping, context, int depth):
@@ -95,6 +108,7 @@ cdef object rebuild_dict(Host host, items, Mapping mapping, context, int depth):
     if PyDict_Size(items) == 0:
         return items if type(items) is host.dict_type else host.no_kwargs
     check_depth(depth)
+    cdef bint all_scalars = True
     result = None if type(items) is host.dict_type else new_empty(host.dict_type)
     while PyDict_Next(items, &cursor, &key, &value):
         name, item = <object>key, <object>value
@@ -104,7 +118,8 @@ cdef object rebuild_dict(Host host, items, Mapping mapping, context, int depth):
             PyDict_Update(result, items)
         if result is not None:
             PyDict_SetItem(result, name, mapped)
-    return items if result is None else result
+        all_scalars &= is_scalar(name) and is_scalar(mapped)
+    return items if result is None else finished(result, all_scalars)
 
 
 cdef object call_on_node(Host host, function, leaf):

@@ -6,14 +6,15 @@ code may stand in for them.
 
 cimport cython
 from cpython.exc cimport PyErr_CheckSignals
+from cpython.object cimport PyObject
 
 from fastfx.ir.arguments cimport is_scalar, map_nodes, rebuild
-from fastfx.ir.edit cimport add_node, create_node, fits
+from fastfx.ir.edit cimport add_node, append_node, create_node, fits
 from fastfx.ir.layout cimport (
-    OUTPUT, GraphState, Host, NodeBase, as_node, is_node, next_live, opcode, pause_collector,
-    resume_collector,
+    OUTPUT, GraphState, Host, NodeBase, as_node, is_node, next_live, opcode,
 )
-from fastfx.ir.positions cimport Positions, position_in
+from fastfx.ir.memory cimport begin_bulk, end_bulk
+from fastfx.ir.positions cimport Positions, position_in, prefetch_position
 from fastfx.ir.uses cimport Inputs, normalize
 
 import copy
@@ -24,27 +25,34 @@ from fastfx.ir.layout import Unusual
 @cython.final
 @cython.internal
 cdef class Copies:
-    """Maps nodes to their copies, faster than a dict, for a copy whose map nobody else sees."""
+    """Maps nodes to their copies, faster than a dict, while nobody else sees the new graph."""
 
     cdef Positions originals
     cdef list copies
+    cdef Py_ssize_t uncounted  # nodes that the graph's size does not include yet
 
     def __cinit__(self, Py_ssize_t expected):
         self.originals, self.copies = Positions(expected), []
 
     def __getitem__(self, node):
+        return self.copy_of(node)
+
+    cdef object copy_of(self, node):
         cdef Py_ssize_t found = position_in(self.originals, node)
         if found < 0:
             raise KeyError(node)
         return self.copies[found]
 
-    def __setitem__(self, node, duplicate):
+    cdef int add(self, node, duplicate) except -1:
         self.originals.append(node)
         self.copies.append(duplicate)
+        return 0
 
 
 cdef object look_up(Host host, copies, leaf):
-    return copies[leaf] if is_node(host, leaf) else leaf
+    if not is_node(host, leaf):
+        return leaf
+    return (<Copies>copies).copy_of(leaf) if type(copies) is Copies else copies[leaf]
 
 
 cdef int copy_meta(NodeBase source, NodeBase node) except -1:
@@ -94,7 +102,8 @@ cdef GraphState state_or_none(Host host, graph):
 cdef object look_up_input(Host host, context, leaf):
     if is_scalar(leaf):
         return leaf
-    return normalize(host, look_up(host, (<Inputs>context).copies, leaf), <Inputs>context, True)
+    cdef Inputs inputs = <Inputs>context
+    return normalize(host, look_up(host, <object>inputs.copies, leaf), inputs, True)
 
 
 cdef object copy_mapped(Host host, graph, GraphState state, NodeBase node, copies):
@@ -102,7 +111,7 @@ cdef object copy_mapped(Host host, graph, GraphState state, NodeBase node, copie
     if state is None or type(node) is not host.node_type or not is_valid(node):
         return graph.node_copy(node, copies.__getitem__)
     cdef Inputs inputs = Inputs.__new__(Inputs)
-    inputs.copies = copies
+    inputs.copies = <PyObject*>copies
     cdef NodeBase result
     op, target, name, type_expr = node.op, node.target, node.name, node.type
     args, kwargs = node._args, node._kwargs
@@ -110,7 +119,11 @@ cdef object copy_mapped(Host host, graph, GraphState state, NodeBase node, copie
         args = rebuild(host, args, look_up_input, inputs)
         if kwargs is not host.no_kwargs:
             kwargs = rebuild(host, kwargs, look_up_input, inputs)
-        result = add_node(state, op, target, args, kwargs, inputs, name, type_expr)
+        if type(copies) is Copies:
+            result = append_node(state, op, target, args, kwargs, inputs, name, type_expr)
+            (<Copies>copies).uncounted += 1
+        else:
+            result = add_node(state, op, target, args, kwargs, inputs, name, type_expr)
     except Unusual:
         result = None
     if result is None:
@@ -123,7 +136,7 @@ cdef NodeBase copy_run(Host host, graph, NodeBase node, NodeBase root, copies, b
     """Copy the nodes after `node` that `copies` lacks. Stop at an output or the root: return it."""
     cdef GraphState state = state_or_none(host, graph) if direct else None
     # Hooks and overrides are users' code, which should find the collector as they left it.
-    cdef bint collecting = state is not None and state.owner is None and pause_collector()
+    cdef bint bulk = state is not None and state.current_owner() is None and begin_bulk()
     try:
         while True:
             node = next_live(host, as_node(host, node))
@@ -133,10 +146,17 @@ cdef NodeBase copy_run(Host host, graph, NodeBase node, NodeBase root, copies, b
                 continue
             if opcode(as_node(host, node).op) == OUTPUT:
                 break
-            copies[node] = copy_mapped(host, graph, state, node, copies)
+            if type(copies) is Copies:
+                prefetch_position((<Copies>copies).originals, node)
+                (<Copies>copies).add(node, copy_mapped(host, graph, state, node, copies))
+            else:
+                copies[node] = copy_mapped(host, graph, state, node, copies)
             PyErr_CheckSignals()
+        if type(copies) is Copies and state is not None:
+            state.add_to_size((<Copies>copies).uncounted)
+            (<Copies>copies).uncounted = 0
     finally:
-        resume_collector(collecting)
+        end_bulk(bulk)
     return as_node(host, node)
 
 
@@ -149,11 +169,11 @@ cdef object copy_graph(Host host, graph, source, copies, bint direct):
 
 cdef int clone_nodes(Host host, graph, source, copies) except -1:
     """Fill a new graph as `copy.deepcopy` does. `copies`, unless empty, is consulted and filled."""
-    cdef bint collecting = pause_collector()  # until the map is gone, so that it is not walked
+    cdef bint bulk = begin_bulk()
     try:
         return clone_with(host, graph, source, copies or Copies(len(source.nodes)))
     finally:
-        resume_collector(collecting)
+        end_bulk(bulk)
 
 
 cdef int clone_with(Host host, graph, source, copies) except -1:

@@ -5,6 +5,9 @@ cdef int check_target(op, target) except -1
 cdef NodeBase init_node(Host host, blank, graph, name, op, target, type_expr)
 cdef NodeBase create_node(GraphState state, op, target, args, kwargs, name, type_expr)
 cdef NodeBase add_node(GraphState state, op, target, args, kwargs, Inputs inputs, name, type_expr)
+cdef NodeBase append_node(
+    GraphState state, op, target, args, kwargs, Inputs inputs, name, type_expr
+)
 cdef int erase_node(GraphState state, NodeBase node) except -1
 cdef int unlink(Host host, NodeBase node) except -1
 

@@ -6,13 +6,15 @@ A graph's owning module may keep lists of hooks, which hear of each edit as they
 from cpython.exc cimport PyErr_CheckSignals
 from cpython.object cimport PyObject
 from cpython.ref cimport Py_INCREF, Py_XDECREF
+from cpython.sequence cimport PySequence_Fast_ITEMS
 
 from fastfx.ir.arguments cimport Mapping, rebuild
 from fastfx.ir.layout cimport (
     CALL_FUNCTION, ROOT, UNKNOWN_OP, GraphState, Host, NodeBase, as_node, fields_of,
     is_node, is_plain_node, opcode,
 )
-from fastfx.ir.names cimport Stem, claim_name, parse_name
+from fastfx.ir.memory cimport prefetch_successors
+from fastfx.ir.names cimport Stem, claim_name, claim_proposal, parse_name, propose_name
 from fastfx.ir.targets cimport bucket_for, index_add, index_remove, stem_for
 from fastfx.ir.uses cimport (
     Inputs, link, make_maps, normalize, relink, set_arguments, user_count, user_list,
@@ -23,6 +25,10 @@ import warnings
 from fastfx.errors import GraphError
 from fastfx.ir import layout
 from fastfx.ir.layout import Unusual
+
+
+cdef extern from "Python.h":
+    bint PyObject_GC_IsTracked(PyObject* value)
 
 
 cdef inline object hooks_in(owner, str kind):
@@ -51,6 +57,8 @@ cdef inline PyObject** store(PyObject** field, value) noexcept:
 cdef NodeBase init_node(Host host, blank, graph, name, op, target, type_expr):
     """Make an allocated node whole: without arguments or users, and in a ring of its own."""
     meta = {}
+    prefetch_successors(<PyObject*>blank)
+    prefetch_successors(<PyObject*>meta)
     cdef PyObject** field = fields_of(blank)
     field = store(field, blank)  # _prev
     field = store(field, blank)  # _next
@@ -92,25 +100,48 @@ cdef NodeBase create_node(GraphState state, op, target, args, kwargs, name, type
     return add_node(state, op, target, args, kwargs, inputs, name, type_expr)
 
 
-cdef NodeBase add_node(GraphState state, op, target, args, kwargs, Inputs inputs, name, type_expr):
-    """`create_node` for arguments that are normalized already."""
+cdef inline NodeBase named_node(GraphState state, op, target, name, type_expr):
+    """Make a node with a name of its own. The name's slot is fetched while the node is made."""
     cdef Host host = state.host
     cdef Stem stem = choose_stem(host, target, name)
-    index = state.index
-    cdef dict bucket = None if index is None else bucket_for(index, op, target, True)
-
-    name = claim_name(stem, state.used_names, state.name_counts, host.reserved_names, None)
+    cdef long long number = 0
+    name = propose_name(stem, state.used_names, state.name_counts, &number)
     cdef NodeBase node = init_node(host, host.allocate(), state.graph, name, op, target, type_expr)
-    link(host, node, args, kwargs, inputs)
+    if not claim_proposal(stem, name, number, state.used_names, state.name_counts):
+        node.name = claim_name(stem, state.used_names, state.name_counts, host.reserved_names, None)
+    return node
 
-    hooks = hooks_in(state.owner, "_create_node_hooks")
+
+cdef inline dict bucket_in(GraphState state, op, target):
+    return None if state.index is None else bucket_for(state.index, op, target, True)
+
+
+cdef NodeBase append_node(
+    GraphState state, op, target, args, kwargs, Inputs inputs, name, type_expr
+):
+    """`add_node` at the end of a graph that nobody else has yet. The caller counts the node."""
+    cdef dict bucket = bucket_in(state, op, target)
+    cdef NodeBase node = named_node(state, op, target, name, type_expr)
+    link(state.host, node, args, kwargs, inputs)
+    state.append(node)
+    if bucket is not None:
+        bucket[node] = None
+    return node
+
+
+cdef NodeBase add_node(GraphState state, op, target, args, kwargs, Inputs inputs, name, type_expr):
+    """`create_node` for arguments that are normalized already."""
+    hooks = hooks_in(state.current_owner(), "_create_node_hooks")
+    cdef dict bucket = bucket_in(state, op, target)
+    cdef NodeBase node = named_node(state, op, target, name, type_expr)
+    link(state.host, node, args, kwargs, inputs)
     if hooks is not None:
         announce(state, node, hooks)
     state.insert(node)
     if hooks is None and bucket is not None:
         bucket[node] = None
     elif state.index is not None and not node._erased:
-        index_add(state.index, as_node(host, node))
+        index_add(state.index, as_node(state.host, node))
     return node
 
 
@@ -154,7 +185,7 @@ cdef int erase_node(GraphState state, NodeBase node) except -1:
     if node._erased:
         warnings.warn(f"{node} was erased already", stacklevel=1)
         return 0
-    hooks = hooks_in(state.owner, "_erase_node_hooks")
+    hooks = hooks_in(state.current_owner(), "_erase_node_hooks")
     if hooks is not None:
         for hook in hooks:
             hook(node)
@@ -167,28 +198,50 @@ cdef int erase_node(GraphState state, NodeBase node) except -1:
         raise KeyError(node)
     unlink(host, as_node(host, node))
     node._erased = True
-    state.count_erased()
+    state.add_to_size(-1)
     return map_arguments(host, node, drop_node, Inputs.__new__(Inputs))
 
 
 cdef inline int map_arguments(Host host, NodeBase node, Mapping mapping, Inputs inputs) except -1:
     """`mapping` gives normalized values, and adds their nodes to `inputs`."""
-    args, kwargs = node._args, node._kwargs
-    args = rebuild(host, args, mapping, inputs)
+    earlier, kwargs = node._args, node._kwargs
+    args = rebuild(host, earlier, mapping, inputs)
     if kwargs is not host.no_kwargs:
         kwargs = rebuild(host, kwargs, mapping, inputs)
-    return relink(host, node, args, kwargs, inputs)
+    relink(host, node, args, kwargs, inputs)
+    if node._args is args and trade_items(<PyObject*>earlier, <PyObject*>args):
+        node._args = earlier
+    return 0
+
+
+cdef inline bint trade_items(PyObject* earlier, PyObject* fresh) noexcept:
+    """Swap the items of two tuples, if only the caller has the first, and a node also the second.
+
+    Freeing the fresh one then takes no fetch of its neighbours in the collector's list.
+    """
+    cdef Py_ssize_t i
+    if earlier.ob_refcnt != 1 or fresh.ob_refcnt != 2 or not PyObject_GC_IsTracked(earlier):
+        return False
+    if type(<object>earlier) is not tuple or type(<object>fresh) is not tuple:
+        return False
+    cdef PyObject** old = PySequence_Fast_ITEMS(<object>earlier)
+    cdef PyObject** new = PySequence_Fast_ITEMS(<object>fresh)
+    for i in range(len(<tuple>fresh)):
+        old[i], new[i] = new[i], old[i]
+    return True
 
 
 cdef object swap_leaf(Host host, context, leaf):
     cdef Inputs inputs = <Inputs>context
-    return normalize(host, inputs.new if leaf is inputs.old else leaf, inputs, not host.exact)
+    if <PyObject*>leaf == inputs.old:
+        leaf = <object>inputs.new
+    return normalize(host, leaf, inputs, not host.exact)
 
 
 cdef int swap_input(Host host, NodeBase node, old, new) except -1:
     """Put `new` wherever `old` stands in the node's arguments, without running hooks."""
     cdef Inputs inputs = Inputs.__new__(Inputs)
-    inputs.old, inputs.new = old, new
+    inputs.old, inputs.new = <PyObject*>old, <PyObject*>new
     return map_arguments(host, node, swap_leaf, inputs)
 
 

@@ -7,25 +7,15 @@
 cimport cython
 from cpython.object cimport PyObject, PyTypeObject
 
+from fastfx.ir.memory cimport prefetch, prefetch_lines
+
 
 cdef extern from "Python.h":
     bint PyObject_TypeCheck(object value, PyTypeObject* cls)
     # Borrowed, and NULL without an exception if there is no such attribute.
     PyObject* _PyType_Lookup(PyTypeObject* cls, object name)
     PyObject** _PyObject_GetDictPtr(object instance)
-    int PyGC_Disable()
-    int PyGC_Enable()
-
-cdef extern from *:
-    """
-    #if defined(__GNUC__)
-    /* Without the asm, gcc takes a function of prefetches for one that does nothing. */
-    #define fastfx_prefetch(address) ({ __builtin_prefetch(address); __asm__ volatile(""); })
-    #else
-    #define fastfx_prefetch(address) ((void)0)
-    #endif
-    """
-    void prefetch "fastfx_prefetch"(void* address) noexcept
+    bint PyUnicode_CHECK_INTERNED(object text)
 
 
 cdef enum Op:
@@ -82,13 +72,14 @@ cdef class Host:
 cdef class GraphState:
     cdef Host host
     cdef object graph
-    cdef object owner
     cdef set used_names
     cdef dict name_counts
     cdef object index  # see targets.pyx; None while no index is kept
 
+    cdef object current_owner(self)
     cdef int insert(self, NodeBase node) except -1
-    cdef int count_erased(self) except -1
+    cdef int append(self, NodeBase node) except -1
+    cdef int add_to_size(self, Py_ssize_t change) except -1
 
 
 cdef int add_host(Host host) except -1
@@ -138,7 +129,7 @@ cdef inline NodeBase as_node(Host host, value):
 cdef inline void prefetch_ahead(Host host, PyObject* node, int link) noexcept:
     """A sweep mostly waits for memory, so ask for what it will read of the next node and beyond.
 
-    `link` is the index of `_prev` or `_next`. Any address is safe to ask for, NULL included.
+    `link` is the index of `_prev` or `_next`.
     """
     if <PyObject*>node.ob_type == <PyObject*>host.node_type:
         prefetch(<PyObject*>(<NodeBase>node).name)
@@ -148,10 +139,7 @@ cdef inline void prefetch_ahead(Host host, PyObject* node, int link) noexcept:
         prefetch(<PyObject*>(<NodeBase>node)._kwargs)
         prefetch(<PyObject*>(<NodeBase>node).users)
         prefetch(<PyObject*>(<NodeBase>node).meta)
-        node = fields_of(<object>node)[link]
-        prefetch(node)
-        prefetch(<char*>node + 64)
-        prefetch(<char*>node + 128)
+        prefetch_lines(fields_of(<object>node)[link], 3)
 
 
 cdef inline NodeBase next_live(Host host, NodeBase node):
@@ -171,16 +159,11 @@ cdef inline NodeBase previous_live(Host host, NodeBase node):
     return node
 
 
+cdef inline bint is_named(str attribute, str literal) except -1:
+    """A quick `==`, since Python interns the names of attributes, and Cython such literals."""
+    return attribute is literal or not PyUnicode_CHECK_INTERNED(attribute) and attribute == literal
+
+
 cdef inline Op opcode(op) noexcept:
     cdef str commonest = "call_function"
     return CALL_FUNCTION if op is commonest else parse_op(op)
-
-
-cdef inline bint pause_collector() noexcept:
-    """For bulk allocation. Pass the result to `resume_collector`, in a `finally`."""
-    return PyGC_Disable()
-
-
-cdef inline void resume_collector(bint was_running) noexcept:
-    if was_running:
-        PyGC_Enable()

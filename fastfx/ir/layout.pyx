@@ -52,7 +52,7 @@ cdef class Host:
         raise NotImplementedError
 
     cdef object owner_of(self, graph):
-        """Like `state_of(graph).owner`, but cheaper."""
+        """Like `state_of(graph).current_owner()`, but cheaper."""
         raise NotImplementedError
 
     cdef NodeBase root_of(self, graph):
@@ -66,11 +66,18 @@ cdef class Host:
 cdef class GraphState:
     """What an edit needs of a graph."""
 
+    cdef object current_owner(self):
+        raise NotImplementedError
+
     cdef int insert(self, NodeBase node) except -1:
         """Link a new node in at the insertion point, and count it."""
         raise NotImplementedError
 
-    cdef int count_erased(self) except -1:
+    cdef int append(self, NodeBase node) except -1:
+        """Link a new node in at the end. The caller counts it."""
+        raise NotImplementedError
+
+    cdef int add_to_size(self, Py_ssize_t change) except -1:
         raise NotImplementedError
 
 

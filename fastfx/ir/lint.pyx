@@ -109,7 +109,8 @@ cdef int lint(GraphState state, module_type) except -1:
     cdef Host host = state.host
     cdef NodeBase root = host.root_of(state.graph), node = next_live(host, root)
     cdef Op op
-    cdef bint owned = bool(state.owner)
+    owner = state.current_owner()
+    cdef bint owned = bool(owner)
     cdef Sweep sweep = Sweep(state)
     while node is not root:
         op = opcode(node.op)
@@ -126,7 +127,7 @@ cdef int lint(GraphState state, module_type) except -1:
         if owned:
             check_target(as_node(host, node).op, node.target)
             if op == GET_ATTR or op == CALL_MODULE:
-                check_reference(node, state.owner, module_type)
+                check_reference(node, owner, module_type)
         if len(sweep.homes) % 4096 == 0:
             PyErr_CheckSignals()
         node = next_live(host, as_node(host, node))

@@ -13,3 +13,5 @@ cdef class Stem:
 cdef Stem parse_name(str candidate)
 cdef str snake_case(str name)
 cdef str claim_name(Stem stem, set used, dict counts, dict reserved, owner)
+cdef str propose_name(Stem stem, set used, dict counts, long long* number)
+cdef bint claim_proposal(Stem stem, str name, long long number, set used, dict counts) except -1

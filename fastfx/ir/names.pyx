@@ -1,8 +1,11 @@
 """Unique node names, the same as torch.fx gives."""
 
 cimport cython
+from cpython.object cimport PyObject
 from cpython.unicode cimport PyUnicode_1BYTE_DATA, PyUnicode_New
 from libc.string cimport memcmp, memcpy
+
+from fastfx.ir.memory cimport prefetch
 
 import re
 
@@ -10,6 +13,13 @@ from fastfx.ir.layout import Unusual
 
 
 cdef extern from "Python.h":
+    ctypedef struct setentry:
+        pass
+
+    ctypedef struct PySetObject:
+        Py_ssize_t mask
+        setentry* table
+
     bint PyUnicode_IS_ASCII(object text)
 
 
@@ -158,3 +168,26 @@ cdef str claim_name(Stem stem, set used, dict counts, dict reserved, owner):
                     break
     counts[stem.base] = number
     return name
+
+
+cdef str propose_name(Stem stem, set used, dict counts, long long* number):
+    """Return the name that `claim_name` would most likely give, and start to fetch its slot.
+
+    `number` is set to its suffix, or to -1 if it has none.
+    """
+    cdef str name = stem.text
+    number[0] = stem.number
+    if stem.number < 0 and name in used:
+        number[0] = last_number(counts, stem.base) + 1
+        name = numbered(stem.base, number[0])
+    cdef PySetObject* table = <PySetObject*><PyObject*>used
+    prefetch(&table.table[<size_t>hash(name) & table.mask])
+    return name
+
+
+cdef bint claim_proposal(Stem stem, str name, long long number, set used, dict counts) except -1:
+    """Return False, having done nothing, if it takes `claim_name` after all."""
+    if number < 0 or not add_if_new(used, name):
+        return False
+    counts[stem.base] = number
+    return True

@@ -10,6 +10,7 @@ cdef class OrderedNode(NodeBase):
 
 
 cdef class GraphBase(GraphState):
+    cdef object owner
     cdef OrderedNode root
     cdef Py_ssize_t size
     cdef OrderedNode anchor  # new nodes go before it, or after it

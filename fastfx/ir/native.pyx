@@ -32,6 +32,9 @@ cdef class GraphBase(GraphState):
         self.root = <OrderedNode>init_node(NATIVE, NATIVE.allocate(), self, "", "root", "", None)
         self.anchor = self.root
 
+    cdef object current_owner(self):
+        return self.owner
+
     cdef int insert(self, NodeBase node) except -1:
         if node._next is not node:
             return 0  # a creation hook has put it somewhere
@@ -42,8 +45,11 @@ cdef class GraphBase(GraphState):
         self.size += 1
         return 0
 
-    cdef int count_erased(self) except -1:
-        self.size -= 1
+    cdef int append(self, NodeBase node) except -1:
+        return self.place(<OrderedNode>node, self.root)
+
+    cdef int add_to_size(self, Py_ssize_t change) except -1:
+        self.size += change
         self.listing = None
         return 0
 

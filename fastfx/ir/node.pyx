@@ -10,7 +10,7 @@ from fastfx.ir.edit cimport (
 )
 from fastfx.ir.layout cimport (
     CALL_FUNCTION, CALL_MODULE, OUTPUT, PLACEHOLDER, ROOT, Host, Op, as_node, host_of_node,
-    is_whole, opcode,
+    is_named, is_whole, opcode,
 )
 from fastfx.ir.names cimport claim_name, parse_name
 from fastfx.ir.native cimport GraphBase, OrderedNode, native_host
@@ -60,28 +60,28 @@ cdef class Node(OrderedNode):
         init_node(NATIVE, self, graph, checked_name(name), op, target, return_type)
         set_arguments(NATIVE, self, checked_args(args), checked_kwargs(kwargs))
 
-    def __setattr__(self, str field, value):
+    def __setattr__(self, str field not None, value):
         whole(self)
-        if field == "meta":
+        if is_named(field, "meta"):
             self.meta = value
-        elif field == "args":
+        elif is_named(field, "args"):
             set_arguments(NATIVE, self, checked_args(value), self._kwargs)
-        elif field == "target":
+        elif is_named(field, "target"):
             if not isinstance(value, str):
                 check_target("call_function", value)
                 check_indexable(value)
             retarget(NATIVE, self, self.op, value)
-        elif field == "kwargs":
+        elif is_named(field, "kwargs"):
             set_arguments(NATIVE, self, self._args, checked_kwargs(value))
-        elif field == "name":
+        elif is_named(field, "name"):
             rename(NATIVE, self, checked_name(value))
-        elif field == "type":
+        elif is_named(field, "type"):
             self.type = value
-        elif field == "op":
+        elif is_named(field, "op"):
             if opcode(value) >= ROOT or opcode(self.op) == ROOT:
                 raise ValueError(f"cannot change the op of {self} to {value!r}")
             retarget(NATIVE, self, value, self.target)
-        elif field == "_repr_fn":
+        elif is_named(field, "_repr_fn"):
             self._repr_fn = value
         else:
             PyObject_GenericSetAttr(self, field, value)

@@ -9,9 +9,8 @@ from cpython.exc cimport PyErr_CheckSignals
 from fastfx.ir.arguments cimport is_scalar, rebuild
 from fastfx.ir.edit cimport init_node
 from fastfx.ir.graph cimport Graph
-from fastfx.ir.layout cimport (
-    ROOT, Host, as_node, is_node, opcode, own_attributes, pause_collector, resume_collector,
-)
+from fastfx.ir.layout cimport ROOT, Host, as_node, is_node, opcode, own_attributes
+from fastfx.ir.memory cimport begin_bulk, end_bulk
 from fastfx.ir.native cimport native_host
 from fastfx.ir.node cimport Node
 from fastfx.ir.uses cimport Inputs, is_unmade, link, make_maps, normalize, user_list
@@ -67,7 +66,7 @@ cdef tuple node_state(Node node, dict stand_ins):
 
 def reduce_graph(Graph graph not None, dict attributes):
     cdef dict stand_ins = {}
-    cdef bint collecting = pause_collector()
+    cdef bint bulk = begin_bulk()
     try:
         nodes = graph.listed()
         subclasses = {i: type(node) for i, node in enumerate(nodes) if type(node) is not Node}
@@ -82,7 +81,7 @@ def reduce_graph(Graph graph not None, dict attributes):
             "attributes": attributes,
         }
     finally:
-        resume_collector(collecting)
+        end_bulk(bulk)
     return restore_graph, (FORMAT, type(graph), len(nodes), subclasses), state
 
 
@@ -90,14 +89,14 @@ def restore_graph(version, cls, Py_ssize_t size, dict subclasses not None):
     check_format(version)
     cdef Graph graph = Graph.__new__(cls)
     cdef Py_ssize_t i
-    cdef bint collecting = pause_collector()
+    cdef bint bulk = begin_bulk()
     try:
         for i in range(size):
             blank = Node.__new__(subclasses[i]) if i in subclasses else NATIVE.allocate()
             graph.insert(init_node(NATIVE, blank, graph, "", "placeholder", "", None))
             PyErr_CheckSignals()
     finally:
-        resume_collector(collecting)
+        end_bulk(bulk)
     return graph
 
 
@@ -106,7 +105,7 @@ def fill_graph(Graph graph not None, dict state not None):
     cdef list nodes = graph.listed(), states = state["nodes"]
     if len(states) != len(nodes) or graph.used_names:
         raise GraphError("this state is not that of the graph being unpickled")
-    cdef bint collecting = pause_collector()
+    cdef bint bulk = begin_bulk()
     try:
         for node, fields in zip(nodes, states):
             fill_node(node, fields)
@@ -117,7 +116,7 @@ def fill_graph(Graph graph not None, dict state not None):
             if users != user_list(NATIVE, node):
                 node.users = dict.fromkeys(users)
     finally:
-        resume_collector(collecting)
+        end_bulk(bulk)
     graph.used_names, graph.name_counts = set(state["used_names"]), dict(state["name_counts"])
     graph.index = None
     graph.owner, graph._codegen = state["owning_module"], state["codegen"]

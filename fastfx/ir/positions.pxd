@@ -1,6 +1,8 @@
 cimport cython
 from cpython.object cimport PyObject
 
+from fastfx.ir.memory cimport prefetch
+
 
 cdef struct Entry:
     PyObject* key
@@ -17,13 +19,19 @@ cdef class Positions:
     cdef int append(self, item) except -1
 
 
-cdef inline Entry* entry_for(Entry* table, size_t mask, PyObject* key) noexcept:
-    """Return the key's entry, or the empty one where it belongs.
+cdef inline size_t first_slot(unsigned long long address) noexcept:
+    """Objects of one memory page get neighbouring slots, so that a sweep stays in the cache."""
+    return (((address >> 12) * 0x9E3779B97F4A7C15ULL) >> 32) + ((address >> 7) & 31)
 
-    Objects of one memory page get neighbouring slots, so that a sweep over a graph stays in cache.
-    """
+
+cdef inline void prefetch_position(Positions positions, item) noexcept:
+    prefetch(&positions.table[first_slot(<size_t><PyObject*>item) & positions.mask])
+
+
+cdef inline Entry* entry_for(Entry* table, size_t mask, PyObject* key) noexcept:
+    """Return the key's entry, or the empty one where it belongs."""
     cdef unsigned long long address = <size_t>key
-    cdef size_t slot = (((address >> 12) * 0x9E3779B97F4A7C15ULL) >> 32) + ((address >> 7) & 31)
+    cdef size_t slot = first_slot(address)
     while table[slot & mask].key != key and table[slot & mask].key != NULL:
         slot += ((address * 0x9E3779B97F4A7C15ULL) >> 32) | 1
     return &table[slot & mask]

@@ -13,8 +13,12 @@ cdef class Inputs:
     cdef Py_ssize_t count
     cdef PyObject* first[FEW]  # owned
     cdef list rest
+    # The rest is borrowed from the function that makes the edit.
+    cdef PyObject* user  # the node whose inputs these become
     # For mappings that replace leaves as they collect: one by another, or each by its copy.
-    cdef object old, new, copies
+    cdef PyObject* old
+    cdef PyObject* new
+    cdef PyObject* copies
 
     cdef int add(self, node) except -1
 

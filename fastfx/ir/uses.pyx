@@ -14,6 +14,7 @@ cimport cython
 from cpython.dict cimport PyDict_Clear, PyDict_Contains, PyDict_DelItem, PyDict_SetItem
 from cpython.object cimport PyObject
 from cpython.ref cimport Py_INCREF, Py_XDECREF
+from cpython.sequence cimport PySequence_Fast_ITEMS
 
 from fastfx.ir.arguments cimport Visit, is_scalar, rebuild, visit_nodes
 from fastfx.ir.layout cimport Host, NodeBase, as_node, is_node
@@ -93,7 +94,8 @@ cdef int set_arguments(Host host, NodeBase node, args, kwargs) except -1:
 
 cdef int relink(Host host, NodeBase node, args, kwargs, Inputs inputs) except -1:
     """`set_arguments` for arguments that are normalized already."""
-    visit_inputs(host, as_node(host, node), release, node)
+    inputs.user = <PyObject*>node
+    visit_inputs(host, as_node(host, node), release, inputs)
     if not is_unmade(node._input_nodes):
         PyDict_Clear(node._input_nodes)
     return link(host, node, args, kwargs, inputs)
@@ -108,8 +110,33 @@ cdef int insert_argument(Host host, NodeBase node, Py_ssize_t index, argument) e
     return link(host, node, args[:index] + (argument,) + args[index:], node._kwargs, inputs)
 
 
-cdef int release(Host host, user, source) except -1:
-    return remove_user(host, as_node(host, source), user)
+cdef int release(Host host, kept, source) except -1:
+    """Take a user from one of its old inputs, or put it last if it is about to be added again."""
+    cdef NodeBase node = as_node(host, source)
+    user = <object>(<Inputs>kept).user
+    if is_among_first(<Inputs>kept, source) and move_last(<PyObject*>node.users, user):
+        return 0
+    return remove_user(host, node, user)
+
+
+cdef inline bint is_among_first(Inputs inputs, node) noexcept:
+    cdef Py_ssize_t i
+    for i in range(min(inputs.count, FEW)):
+        if inputs.first[i] == <PyObject*>node:
+            return True
+    return False
+
+
+cdef inline bint move_last(PyObject* users, user) noexcept:
+    """Reorder compact `users`, borrowed from its node, in place. False if that cannot be done."""
+    cdef Py_ssize_t i
+    if type(<object>users) is not tuple or users.ob_refcnt > 1:
+        return users == <PyObject*>user
+    cdef PyObject** items = PySequence_Fast_ITEMS(<object>users)
+    for i in range(len(<tuple>users) - 1):
+        if items[i] == <PyObject*>user:
+            items[i], items[i + 1] = items[i + 1], items[i]
+    return True
 
 
 cdef int visit_inputs(Host host, NodeBase node, Visit visit, context) except -1:

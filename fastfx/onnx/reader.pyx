@@ -4,7 +4,7 @@ cimport cython
 from cpython.exc cimport PyErr_CheckSignals
 from libc.stdint cimport int64_t
 
-from fastfx.ir.layout cimport pause_collector, resume_collector
+from fastfx.ir.memory cimport begin_bulk, end_bulk
 from fastfx.onnx cimport fields as F
 from fastfx.onnx.origin cimport new_origin
 from fastfx.onnx.tensor cimport Tensor, read_tensor
@@ -36,11 +36,11 @@ def read_model(Source source not None, locate):
     """
     cdef Reader reader = Reader.__new__(Reader)
     reader.source, reader.locate = source, locate
-    cdef bint collecting = pause_collector()
+    cdef bint bulk = begin_bulk()
     try:
         reader.read()
     finally:
-        resume_collector(collecting)
+        end_bulk(bulk)
     return reader.model, not reader.unlinked
 
 

@@ -8,8 +8,8 @@ from fastfx.ir.flow cimport Flow
 from fastfx.ir.ints cimport Ints, append
 from fastfx.ir.layout cimport (
     CALL_MODULE, GET_ATTR, OUTPUT, PLACEHOLDER, GraphState, NodeBase, host_of_graph,
-    pause_collector, resume_collector,
 )
+from fastfx.ir.memory cimport begin_bulk, end_bulk
 from fastfx.passes.edits cimport erase_nodes, replace_inputs
 from fastfx.passes.effects cimport (
     CHECKS, IN_REGION, RANDOM, SETS_MODE, STAYS, UNFOLDABLE, UNKNOWN, WRITES, WRITES_STATE, Effects,
@@ -118,7 +118,7 @@ cdef class Folding:
         cdef Copier copier = Copier(self.flow)
         cdef Py_ssize_t i
         names = iter(self.check_targets(targets))
-        cdef bint collecting = pause_collector()
+        cdef bint bulk = begin_bulk()
         try:
             for i in range(self.flow.size):
                 if self.fates.at[i] == RUNS:
@@ -126,7 +126,7 @@ cdef class Folding:
                 elif self.fates.at[i] == STORED:
                     copier.add(i, "get_attr", next(names), None, None)
         finally:
-            resume_collector(collecting)
+            end_bulk(bulk)
         copier.graph._codegen = copy.copy(self.flow.graph._codegen)
         return copier.graph
 

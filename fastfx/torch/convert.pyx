@@ -6,7 +6,8 @@ from fastfx.ir.arguments cimport rebuild
 from fastfx.ir.edit cimport check_target, create_node
 from fastfx.ir.flow cimport Flow, position
 from fastfx.ir.graph cimport Graph
-from fastfx.ir.layout cimport Host, NodeBase, pause_collector, resume_collector
+from fastfx.ir.layout cimport Host, NodeBase
+from fastfx.ir.memory cimport begin_bulk, end_bulk
 
 import copy
 
@@ -51,7 +52,7 @@ def from_fx(graph):
     cdef tuple context = (flow, copies)
     cdef NodeBase node
     cdef Py_ssize_t i
-    cdef bint collecting = pause_collector()
+    cdef bint bulk = begin_bulk()
     result._codegen = carry_codegen(graph._codegen, fx.graph.CodeGen, CodeGen)
     try:
         for i in range(flow.size):
@@ -69,7 +70,7 @@ def from_fx(graph):
             copies.append(node)
             PyErr_CheckSignals()
     finally:
-        resume_collector(collecting)
+        end_bulk(bulk)
     return result
 
 

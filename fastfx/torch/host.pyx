@@ -11,6 +11,7 @@ from cpython.object cimport PyObject, PyTypeObject
 from fastfx.ir.layout cimport GraphState, Host, NodeBase, add_host, as_node, own_attributes
 from fastfx.ir.targets cimport add_stable_type
 from fastfx.torch.dropin.originals cimport Guard, Original, original
+from fastfx.torch.name_log cimport NameLog
 
 from types import MemberDescriptorType
 
@@ -82,7 +83,7 @@ cdef Original C_PREPEND = original("torch.fx.node:Node._prepend")
 
 # Where in its dict each field was last found.
 cdef Py_ssize_t namespace_at, used_at, counts_at, names_at, lookup_at, table_at
-cdef Py_ssize_t owner_at, insert_at, length_at
+cdef Py_ssize_t owner_at, insert_at, length_at, root_at
 cdef object MISSING = object()
 cdef tuple symbolic_types = (torch.SymInt, torch.SymFloat, torch.SymBool)
 cdef object specimen = fx.Node.__new__(fx.Node)
@@ -111,33 +112,48 @@ cdef inline dict fields_in(instance):
     return fields
 
 
-cdef inline object field(dict fields, str name, Py_ssize_t* hint):
-    """Look a field up, or return MISSING. Instances share an order, so first try the last place."""
+cdef inline PyObject* field(dict fields, str name, Py_ssize_t* hint) except NULL:
+    """Borrow a field, or MISSING. Instances share an order, so first try the last place."""
     cdef Py_ssize_t cursor = hint[0]
     cdef PyObject* key
     cdef PyObject* value
     if PyDict_Next(fields, &cursor, &key, &value) and key == <PyObject*>name:
-        return <object>value
+        return value
     return search_field(fields, name, hint)
 
 
-cdef object search_field(dict fields, str name, Py_ssize_t* hint):
-    cdef Py_ssize_t cursor = 0, place = 0
+cdef PyObject* search_field(dict fields, str name, Py_ssize_t* hint) except NULL:
+    cdef Py_ssize_t cursor = 0
     cdef PyObject* key
-    while PyDict_Next(fields, &cursor, &key, NULL):
-        if key == <PyObject*>name:
-            hint[0] = place
-            break
-        place = cursor
-    return fields.get(name, MISSING)
+    cdef PyObject* value
+    hint[0] = 0
+    while PyDict_Next(fields, &cursor, &key, &value):
+        if type(<object>key) is str and <str>key == name:
+            return value
+        hint[0] = cursor
+    return <PyObject*>MISSING
 
 
-cdef inline dict helper_fields(helper, Guard unchanged, Py_ssize_t count):
+cdef inline dict helper_fields(PyObject* helper, Guard unchanged, Py_ssize_t count):
     """The fields of a graph's namespace or index. One more could be overriding a method."""
-    cdef dict fields = fields_in(helper)
-    if len(fields) != count or not unchanged.holds_for_class_of(helper):
+    instance = <object>helper
+    cdef dict fields = fields_in(instance)
+    if len(fields) != count or not unchanged.holds_for_class_of(instance):
         raise Unusual
     return fields
+
+
+cdef inline dict graph_fields(graph):
+    if not (GRAPH.holds_for_class_of(graph) and nodes_are_plain()):
+        raise Unusual
+    return fields_in(graph)
+
+
+cdef inline object owner_in(dict fields):
+    owner = <object>field(fields, "_owning_module", &owner_at)
+    if owner is MISSING:
+        raise Unusual
+    return owner
 
 
 cdef inline bint is_version_of(Original method, PyObject* function) noexcept:
@@ -147,12 +163,17 @@ cdef inline bint is_version_of(Original method, PyObject* function) noexcept:
 @cython.final
 @cython.internal
 cdef class TorchState(GraphState):
+    """It stays with its graph, so it must not keep a former owner and its weights alive."""
+
     cdef dict fields
-    cdef dict names_by_node
+    cdef NameLog names_by_node
+
+    cdef object current_owner(self):
+        return owner_in(self.fields)
 
     cdef int insert(self, NodeBase node) except -1:
-        self.names_by_node[node] = node.name
-        place = field(self.fields, "_insert", &insert_at)
+        self.names_by_node.add(node, node.name)
+        place = <object>field(self.fields, "_insert", &insert_at)
         anchor = <object>PyMethod_GET_SELF(place) if PyMethod_Check(place) else None
         if type(anchor) is not TORCH.node_type:
             place(node)
@@ -162,12 +183,32 @@ cdef class TorchState(GraphState):
             prepend(as_node(TORCH, anchor)._next, node)
         else:
             place(node)
-        self.fields["_len"] = field(self.fields, "_len", &length_at) + 1
+        return self.add_to_size(1)
+
+    cdef int append(self, NodeBase node) except -1:
+        self.names_by_node.add(node, node.name)
+        return prepend(<object>field(self.fields, "_root", &root_at), node)
+
+    cdef int add_to_size(self, Py_ssize_t change) except -1:
+        size = <object>field(self.fields, "_len", &length_at)
+        self.fields["_len"] = size + change
         return 0
 
-    cdef int count_erased(self) except -1:
-        self.fields["_len"] = field(self.fields, "_len", &length_at) - 1
-        return 0
+
+cdef TorchState new_state(graph, dict fields, dict names, used, counts, log, index):
+    owner_in(fields)
+    if type(log) is dict:
+        log = names["_obj_to_name"] = NameLog(log)
+    if not (
+        type(used) is set and type(counts) is dict and type(log) is NameLog
+        and isinstance(index, dict)
+    ):
+        raise Unusual
+    cdef TorchState state = TorchState.__new__(TorchState)
+    state.host, state.graph, state.fields, state.index = TORCH, graph, fields, index
+    state.used_names, state.name_counts, state.names_by_node = used, counts, log
+    state.names_by_node.state = state
+    return state
 
 
 @cython.final
@@ -177,32 +218,23 @@ cdef class TorchHost(Host):
         return (<PyTypeObject*>self.node_type).tp_new(self.node_type, <PyObject*>(), NULL)
 
     cdef GraphState state_of(self, graph):
-        owner = self.owner_of(graph)
-        cdef dict fields = fields_in(graph)
+        cdef dict fields = graph_fields(graph)
         names = helper_fields(field(fields, "_graph_namespace", &namespace_at), NAMESPACE, 3)
-        used = field(names, "_used_names", &used_at)
-        counts = field(names, "_base_count", &counts_at)
-        names_by_node = field(names, "_obj_to_name", &names_at)
-        table = helper_fields(field(fields, "_find_nodes_lookup_table", &lookup_at), INDEX, 1)
-        index = field(table, "table", &table_at)
-        if not (
-            type(used) is set and type(counts) is dict and type(names_by_node) is dict
-            and isinstance(index, dict)
+        lookup = helper_fields(field(fields, "_find_nodes_lookup_table", &lookup_at), INDEX, 1)
+        used = <object>field(names, "_used_names", &used_at)
+        counts = <object>field(names, "_base_count", &counts_at)
+        log = <object>field(names, "_obj_to_name", &names_at)
+        index = <object>field(lookup, "table", &table_at)
+        cdef TorchState last = <TorchState>(<NameLog>log).state if type(log) is NameLog else None
+        if (
+            last is not None and last.graph is graph and last.fields is fields
+            and last.used_names is used and last.name_counts is counts and last.index is index
         ):
-            raise Unusual
-        cdef TorchState state = TorchState.__new__(TorchState)
-        state.host, state.graph, state.fields, state.owner = self, graph, fields, owner
-        state.used_names, state.name_counts = <set>used, <dict>counts
-        state.names_by_node, state.index = <dict>names_by_node, index
-        return state
+            return last
+        return new_state(graph, fields, names, used, counts, log, index)
 
     cdef object owner_of(self, graph):
-        if not (GRAPH.holds_for_class_of(graph) and nodes_are_plain()):
-            raise Unusual
-        owner = field(fields_in(graph), "_owning_module", &owner_at)
-        if owner is MISSING:
-            raise Unusual
-        return owner
+        return owner_in(graph_fields(graph))
 
     cdef NodeBase root_of(self, graph):
         return as_node(self, graph._root)

@@ -8,9 +8,10 @@ from fastfx.ir.dead_code cimport remove_unused
 from fastfx.ir.edit cimport create_node as add_node, erase_node as remove_node, fits
 from fastfx.ir.edit cimport find_nodes as search_index
 from fastfx.ir.layout cimport (
-    CALL_FUNCTION, ROOT, GraphState, Host, NodeBase, is_whole, opcode, prefetch, prefetch_ahead,
+    CALL_FUNCTION, ROOT, GraphState, Host, NodeBase, is_whole, opcode, prefetch_ahead,
 )
 from fastfx.ir.lint cimport lint as check_graph
+from fastfx.ir.memory cimport prefetch
 from fastfx.ir.targets cimport target_word
 from fastfx.ir.uses cimport user_count
 from fastfx.torch.dropin.originals cimport Guard, Original, original
@@ -25,10 +26,6 @@ import torch
 from torch import fx
 
 from fastfx.ir.layout import Unusual
-
-
-cdef extern from "Python.h":
-    dict _PyDict_NewPresized(Py_ssize_t size)
 
 
 cdef Host TORCH = torch_host()
@@ -295,7 +292,6 @@ def deepcopy(self, memo=None):
     result = fx.graph.Graph(tracer_cls=self._tracer_cls)
     if not can_copy(result) or plain_state(self) is None or memo and type(memo) is not dict:
         return DEEPCOPY.hand_over()(self, memo)
-    result._graph_namespace._obj_to_name = _PyDict_NewPresized(len(self.nodes))
-    clone_nodes(TORCH, result, self, memo)
     result._codegen = copy.deepcopy(self._codegen)
+    clone_nodes(TORCH, result, self, memo)
     return result

@@ -18,7 +18,7 @@ from torch.fx import traceback as context
 from cpython.exc cimport PyErr_CheckSignals
 
 from fastfx.ir.arguments cimport is_scalar
-from fastfx.ir.layout cimport pause_collector, resume_collector
+from fastfx.ir.memory cimport begin_bulk, end_bulk
 from fastfx.torch.dropin.originals cimport Guard, Original, original
 
 cdef object Node = fx.Node
@@ -46,7 +46,7 @@ cdef dict last_uses(graph):
     """For each node, the values that nothing after it reads."""
     cdef dict dying = {}
     cdef set seen = set()
-    cdef bint collecting = pause_collector()
+    cdef bint bulk = begin_bulk()
     try:
         for node in reversed(graph.nodes):
             PyErr_CheckSignals()
@@ -58,7 +58,7 @@ cdef dict last_uses(graph):
                         values = dying[node] = []
                     values.append(value)
     finally:
-        resume_collector(collecting)
+        end_bulk(bulk)
     return dying
 
 

@@ -12,9 +12,9 @@ from fastfx.ir.edit cimport (
     fits, init_node, rename, replace_input, replace_uses, retarget, swap_input,
 )
 from fastfx.ir.layout cimport (
-    Host, NodeBase, as_node, fields_of, is_node, is_plain_node, is_whole, pause_collector,
-    resume_collector,
+    Host, NodeBase, as_node, fields_of, is_named, is_node, is_plain_node, is_whole,
 )
+from fastfx.ir.memory cimport begin_bulk, end_bulk
 from fastfx.ir.uses cimport input_list, is_unmade, make_maps, set_arguments, user_map
 from fastfx.torch.dropin.originals cimport Original, original
 from fastfx.torch.host cimport nodes_are_plain, prepend as prepend_checked, torch_host
@@ -77,21 +77,21 @@ def set_attribute(self, name, value):
 
 cdef bint set_field(NodeBase node, str field, value) except -1:
     """Return False, having done nothing, for a write that PyTorch should make."""
-    if field == "meta":
+    if is_named(field, "meta"):
         node.meta = value
-    elif field == "args":
+    elif is_named(field, "args"):
         set_arguments(TORCH, node, value, node._kwargs)
-    elif field == "target":
+    elif is_named(field, "target"):
         return set_operation(node, node.op, value)
-    elif field == "kwargs":
+    elif is_named(field, "kwargs"):
         set_arguments(TORCH, node, node._args, value)
-    elif field == "name":
+    elif is_named(field, "name"):
         if not (isinstance(value, str) and has_plain_graph(node)):
             return False
         rename(TORCH, node, value)
-    elif field == "op":
+    elif is_named(field, "op"):
         return set_operation(node, value, node.target)
-    elif field == "graph":
+    elif is_named(field, "graph"):
         return False
     elif is_link(field) and not is_node(TORCH, value):
         raise TypeError(f"{field} must be a Node, not {type(value).__name__}")
@@ -223,7 +223,7 @@ def allow_compact_nodes():
 def fill_nodes():
     """Give every compact node its dicts, and make no more compact ones."""
     TORCH.lazy = False
-    cdef bint collecting = pause_collector()
+    cdef bint bulk = begin_bulk()
     try:
         fill_tracked_nodes()
         if any_compact() and gc.get_freeze_count():
@@ -233,7 +233,7 @@ def fill_nodes():
             fill_tracked_nodes()
             gc.freeze()
     finally:
-        resume_collector(collecting)
+        end_bulk(bulk)
 
 
 cdef bint any_compact() except -1:

@@ -3,9 +3,8 @@
 from cpython.exc cimport PyErr_CheckSignals
 
 from fastfx.ir.copying cimport copy_mapped, state_or_none
-from fastfx.ir.layout cimport (
-    CALL_FUNCTION, GraphState, Host, as_node, host_of_graph, pause_collector, resume_collector,
-)
+from fastfx.ir.layout cimport CALL_FUNCTION, GraphState, Host, as_node, host_of_graph
+from fastfx.ir.memory cimport begin_bulk, end_bulk
 from fastfx.passes.users cimport Users
 from fastfx.torch.dropin.originals cimport Guard, Original, original
 
@@ -78,7 +77,7 @@ cdef object _rebuild(gm, list order):
     # Typed code may stand in for `node_copy` only where the graph part already does.
     if host is not None and type(graph).node_copy is NODE_COPY.replacement and COPYING.holds(graph):
         state = state_or_none(host, graph)
-    cdef bint collecting = pause_collector()
+    cdef bint bulk = begin_bulk()
     try:
         for node in order:
             PyErr_CheckSignals()
@@ -87,7 +86,7 @@ cdef object _rebuild(gm, list order):
             else:
                 copies[node] = graph.node_copy(node, copies.__getitem__)
     finally:
-        resume_collector(collecting)
+        end_bulk(bulk)
     graph._codegen = gm.graph._codegen
     gm.graph = graph
     return gm
