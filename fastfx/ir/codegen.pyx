@@ -9,6 +9,7 @@ from fastfx.ir.edit cimport check_target
 from fastfx.ir.flow cimport Flow, position
 from fastfx.ir.layout cimport (
     CALL_FUNCTION, CALL_METHOD, CALL_MODULE, OUTPUT, PLACEHOLDER, Host, NodeBase, Op, as_node,
+    lacks_meta,
 )
 from fastfx.ir.names cimport Stem, claim_name, parse_name
 from fastfx.ir.positions cimport Positions, position_in
@@ -317,8 +318,9 @@ cdef class Writer:
                 self.deviate()
         self.text.append(callee.name)
         self.write_arguments(i, 0)
-        meta = as_node(self.host, self.flow.nodes[i]).meta
-        if type(meta) is not dict or <dict>meta:
+        node = as_node(self.host, self.flow.nodes[i])
+        if not lacks_meta(node):
+            meta = node.meta
             if self.host.exact and "boxed_arg_indices" in meta:
                 raise Unusual
             if meta.get("is_wrapped"):

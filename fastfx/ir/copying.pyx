@@ -11,7 +11,8 @@ from cpython.object cimport PyObject
 from fastfx.ir.arguments cimport is_scalar, map_nodes, rebuild
 from fastfx.ir.edit cimport add_node, append_node, create_node, fits
 from fastfx.ir.layout cimport (
-    OUTPUT, GraphState, Host, NodeBase, as_node, is_node, next_live, opcode,
+    OUTPUT, GraphState, Host, NodeBase, as_node, is_node, is_unmade, lacks_meta, meta_of, next_live,
+    opcode,
 )
 from fastfx.ir.memory cimport begin_bulk, end_bulk
 from fastfx.ir.positions cimport Positions, position_in, prefetch_position
@@ -56,11 +57,13 @@ cdef object look_up(Host host, copies, leaf):
 
 
 cdef int copy_meta(NodeBase source, NodeBase node) except -1:
-    meta = source.meta
-    if type(meta) is not dict or type(node.meta) is not dict:
-        setattr(node, "meta", copy.copy(meta))
-    elif <dict>meta or <dict>node.meta:
+    if lacks_meta(source) and lacks_meta(node):
+        return 0
+    meta = meta_of(source)
+    if type(meta) is dict and (type(node.meta) is dict or is_unmade(node.meta)):
         node.meta = (<dict>meta).copy()
+    else:
+        setattr(node, "meta", copy.copy(meta))
     return 0
 
 

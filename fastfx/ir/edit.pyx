@@ -11,7 +11,7 @@ from cpython.sequence cimport PySequence_Fast_ITEMS
 from fastfx.ir.arguments cimport Mapping, rebuild
 from fastfx.ir.layout cimport (
     CALL_FUNCTION, ROOT, UNKNOWN_OP, GraphState, Host, NodeBase, as_node, fields_of,
-    is_node, is_plain_node, opcode,
+    is_node, is_plain_node, meta_of, opcode,
 )
 from fastfx.ir.memory cimport prefetch_successors
 from fastfx.ir.names cimport Stem, claim_name, claim_proposal, parse_name, propose_name
@@ -56,9 +56,8 @@ cdef inline PyObject** store(PyObject** field, value) noexcept:
 
 cdef NodeBase init_node(Host host, blank, graph, name, op, target, type_expr):
     """Make an allocated node whole: without arguments or users, and in a ring of its own."""
-    meta = {}
+    meta = host.unmade if host.lazy else {}
     prefetch_successors(<PyObject*>blank)
-    prefetch_successors(<PyObject*>meta)
     cdef PyObject** field = fields_of(blank)
     field = store(field, blank)  # _prev
     field = store(field, blank)  # _next
@@ -262,7 +261,7 @@ cdef list replace_uses(Host host, NodeBase node, new, accept, bint propagate_met
     if propagate_meta:
         if len(new.meta):
             raise AssertionError(f"cannot propagate meta to {new}: it has some of its own")
-        new.meta.update(as_node(host, node).meta)
+        new.meta.update(meta_of(as_node(host, node)))
     for user in user_list(host, as_node(host, node)):
         if accept is not None and not accept(user):
             continue

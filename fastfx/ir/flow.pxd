@@ -28,6 +28,7 @@ cdef class Flow:
     cdef int list_nodes(self) except -1
     cdef int read_node(self, node) except -1
     cdef int add_input(self, source) except -1
+    cdef object copy_meta(self, Py_ssize_t i)
     cdef object substitute(self, argument, list values)
     cdef object substitute_at(self, argument, list values, int depth)
 

@@ -5,9 +5,13 @@ from cpython.exc cimport PyErr_CheckSignals
 from cpython.mem cimport PyMem_Free, PyMem_Realloc
 
 from fastfx.ir.arguments cimport check_depth, is_scalar
-from fastfx.ir.layout cimport Host, NodeBase, Op, as_node, host_of_graph, next_live, opcode
+from fastfx.ir.layout cimport (
+    Host, NodeBase, Op, as_node, host_of_graph, lacks_meta, next_live, opcode,
+)
 from fastfx.ir.positions cimport Positions
 from fastfx.ir.uses cimport visit_inputs
+
+import copy
 
 from fastfx.errors import GraphError
 from fastfx.ir import conventions
@@ -114,6 +118,15 @@ cdef class Flow:
         self.inputs[self.edge_count] = found
         self.edge_count += 1
         return 0
+
+    cdef object copy_meta(self, Py_ssize_t i):
+        """Return a shallow copy of a node's meta, or None if it has none."""
+        node = self.nodes[i]
+        if self.host is not None and type(node) is self.host.node_type:
+            if lacks_meta(as_node(self.host, node)):
+                return None
+        meta = node.meta
+        return (<dict>meta).copy() if type(meta) is dict else copy.copy(meta)
 
     cdef object substitute(self, argument, list values):
         """Copy `argument` with `values[position]` for each node, in plain lists and dicts."""

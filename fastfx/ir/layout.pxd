@@ -41,7 +41,7 @@ cdef class NodeBase:
     cdef object _kwargs
     cdef object users
     cdef object _repr_fn
-    cdef object meta
+    cdef object meta  # `Unmade` until it is first read: see `meta_of`
 
 
 cdef class Unmade:
@@ -124,6 +124,22 @@ cdef inline NodeBase as_node(Host host, value):
     if not (is_node(host, value) and is_whole(value)):
         refuse_node(host, value)
     return <NodeBase>value
+
+
+cdef inline bint is_unmade(field) noexcept:
+    return type(field) is Unmade
+
+
+cdef inline object meta_of(NodeBase node):
+    if is_unmade(node.meta):
+        meta = {}  # may run the collector, and with it another thread
+        if is_unmade(node.meta):
+            node.meta = meta
+    return node.meta
+
+
+cdef inline bint lacks_meta(NodeBase node) noexcept:
+    return is_unmade(node.meta) or type(node.meta) is dict and not <dict>node.meta
 
 
 cdef inline void prefetch_ahead(Host host, PyObject* node, int link) noexcept:

@@ -10,7 +10,7 @@ from fastfx.ir.edit cimport (
 )
 from fastfx.ir.layout cimport (
     CALL_FUNCTION, CALL_MODULE, OUTPUT, PLACEHOLDER, ROOT, Host, Op, as_node, host_of_node,
-    is_named, is_whole, opcode,
+    is_named, is_whole, meta_of, opcode,
 )
 from fastfx.ir.names cimport claim_name, parse_name
 from fastfx.ir.native cimport GraphBase, OrderedNode, native_host
@@ -87,6 +87,11 @@ cdef class Node(OrderedNode):
             PyObject_GenericSetAttr(self, field, value)
 
     @property
+    def meta(self):
+        """A dict for whatever passes want to note about the node."""
+        return meta_of(whole(self))
+
+    @property
     def users(self):
         """The nodes that use this one, as the keys of a dict."""
         return user_map(NATIVE, whole(self))
@@ -113,11 +118,11 @@ cdef class Node(OrderedNode):
 
     @property
     def stack_trace(self):
-        return self.meta.get("stack_trace")
+        return meta_of(whole(self)).get("stack_trace")
 
     @stack_trace.setter
     def stack_trace(self, trace):
-        self.meta["stack_trace"] = trace
+        meta_of(whole(self))["stack_trace"] = trace
 
     def prepend(self, x):
         """Move `x` to just before this node."""
@@ -320,7 +325,7 @@ cdef int expose_fields(dict attributes) except -1:
 
 
 expose_fields({
-    **{field: field for field in layout.FIELDS if field not in ("users", "_input_nodes")},
+    **{field: field for field in layout.FIELDS if field not in ("users", "_input_nodes", "meta")},
     **{name: f"_{name}" for name in ("args", "kwargs", "prev", "next")},
 })
 NATIVE.node_type = Node

@@ -9,11 +9,13 @@ from cpython.exc cimport PyErr_CheckSignals
 from fastfx.ir.arguments cimport is_scalar, rebuild
 from fastfx.ir.edit cimport init_node
 from fastfx.ir.graph cimport Graph
-from fastfx.ir.layout cimport ROOT, Host, as_node, is_node, opcode, own_attributes
+from fastfx.ir.layout cimport (
+    ROOT, Host, as_node, is_node, is_unmade, meta_of, opcode, own_attributes,
+)
 from fastfx.ir.memory cimport begin_bulk, end_bulk
 from fastfx.ir.native cimport native_host
 from fastfx.ir.node cimport Node
-from fastfx.ir.uses cimport Inputs, is_unmade, link, make_maps, normalize, user_list
+from fastfx.ir.uses cimport Inputs, link, make_maps, normalize, user_list
 
 import pkgutil
 
@@ -59,7 +61,7 @@ cdef tuple node_state(Node node, dict stand_ins):
     inputs = None if is_unmade(node._input_nodes) else list(node._input_nodes)
     users = user_list(NATIVE, node)
     return (
-        node.name, node.op, target, args, kwargs or None, node.type, node.meta,
+        node.name, node.op, target, args, kwargs or None, node.type, meta_of(node),
         inputs, tuple(users), own_attributes(node) or None,
     )
 
@@ -145,7 +147,7 @@ def reduce_node(Node node not None):
     if node.graph is None or node._erased or node._next is node and opcode(node.op) != ROOT:
         target = portable(NATIVE, {}, node.target)
         fields = (node.graph, node.name, node.op, target, node.type, node._erased != 0)
-        return restore_loose_node, (FORMAT, type(node), *fields), (None, {"meta": node.meta})
+        return restore_loose_node, (FORMAT, type(node), *fields), (None, {"meta": meta_of(node)})
     return restore_node, (node.graph, (<Graph?>node.graph).position_of(node))
 
 

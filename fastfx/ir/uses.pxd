@@ -2,7 +2,7 @@ cimport cython
 from cpython.object cimport PyObject
 
 from fastfx.ir.arguments cimport Visit
-from fastfx.ir.layout cimport Host, NodeBase, Unmade
+from fastfx.ir.layout cimport Host, NodeBase, is_unmade
 
 cdef enum:
     FEW = 8
@@ -34,10 +34,6 @@ cdef list input_list(Host host, NodeBase node)
 cdef list user_list(Host host, NodeBase node)
 cdef object user_map(Host host, NodeBase node)
 cdef int make_maps(Host host, NodeBase node) except -1
-
-
-cdef inline bint is_unmade(field) noexcept:
-    return type(field) is Unmade
 
 
 cdef inline Py_ssize_t user_count(Host host, NodeBase node) except -1:

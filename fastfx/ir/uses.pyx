@@ -17,7 +17,7 @@ from cpython.ref cimport Py_INCREF, Py_XDECREF
 from cpython.sequence cimport PySequence_Fast_ITEMS
 
 from fastfx.ir.arguments cimport Visit, is_scalar, rebuild, visit_nodes
-from fastfx.ir.layout cimport Host, NodeBase, as_node, is_node
+from fastfx.ir.layout cimport Host, NodeBase, as_node, is_node, is_unmade
 
 
 @cython.final

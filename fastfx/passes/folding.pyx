@@ -252,8 +252,8 @@ cdef class Copier:
         if made.name is not name:  # Export assigns names, such as "input", and refers to them.
             made.name = name
             self.state.used_names.add(name)
-        if node.meta:
-            made.meta = copy.copy(node.meta)
+        if (meta := self.flow.copy_meta(i)) is not None:
+            made.meta = meta
         self.copies[i] = made
         return 0
 

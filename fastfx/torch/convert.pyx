@@ -57,7 +57,7 @@ def from_fx(graph):
     try:
         for i in range(flow.size):
             source, target = flow.nodes[i], flow.targets[i]
-            op, name, meta = source.op, source.name, source.meta
+            op, name = source.op, source.name
             check_target(op, target)
             args = rebuild(result.host, flow.args[i], copy_of, context)
             kwargs = rebuild(result.host, flow.kwargs[i], copy_of, context)
@@ -65,8 +65,8 @@ def from_fx(graph):
             if node.name is not name:  # one that was assigned, such as "input"
                 node.name = name
                 result.used_names.add(name)
-            if meta:
-                node.meta = copy.copy(meta) if type(meta) is not dict else (<dict>meta).copy()
+            if (meta := flow.copy_meta(i)) is not None:
+                node.meta = meta
             copies.append(node)
             PyErr_CheckSignals()
     finally:
@@ -87,7 +87,7 @@ def to_fx(graph):
         node = result.create_node(source.op, target, args, kwargs, source.name, source.type)
         if node.name != source.name:
             node.name = source.name
-        if source.meta:
-            node.meta = copy.copy(source.meta)
+        if (meta := flow.copy_meta(i)) is not None:
+            node.meta = meta
         copies.append(node)
     return result

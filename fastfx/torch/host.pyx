@@ -69,7 +69,7 @@ cdef Guard guard(module, cls, methods):
 cdef Guard NODE = guard(
     "node",
     "Node",
-    "__init__ __setattr__ args kwargs users _input_nodes prepend append _prepend "
+    "__init__ __setattr__ args kwargs users _input_nodes meta prepend append _prepend "
     "_remove_from_list _replace_input_with _update_args_kwargs",
 )
 cdef Guard GRAPH = guard("graph", "Graph", "owning_module nodes")

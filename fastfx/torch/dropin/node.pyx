@@ -2,20 +2,21 @@
 
 While these are on, a node's `users` and `_input_nodes` may be compact (see ir/uses.pyx), which
 torch's C++ cannot read. So its two methods that read them are replaced and never handed over to,
-and `fill_nodes` gives every node its dicts before the switch goes off.
+and `fill_nodes` gives every node its dicts, `meta` too, before the switch goes off.
 """
 
 cimport cython
-from cpython.object cimport PyObject_GenericSetAttr
+from cpython.object cimport PyObject, PyObject_GenericSetAttr
 
 from fastfx.ir.edit cimport (
     fits, init_node, rename, replace_input, replace_uses, retarget, swap_input,
 )
 from fastfx.ir.layout cimport (
-    Host, NodeBase, as_node, fields_of, is_named, is_node, is_plain_node, is_whole,
+    Host, NodeBase, as_node, fields_of, is_named, is_node, is_plain_node, is_unmade, is_whole,
+    meta_of,
 )
 from fastfx.ir.memory cimport begin_bulk, end_bulk
-from fastfx.ir.uses cimport input_list, is_unmade, make_maps, set_arguments, user_map
+from fastfx.ir.uses cimport input_list, make_maps, set_arguments, user_map
 from fastfx.torch.dropin.originals cimport Original, original
 from fastfx.torch.host cimport nodes_are_plain, prepend as prepend_checked, torch_host
 
@@ -210,9 +211,34 @@ cdef class Map:
         self.hidden.__delete__(node)
 
 
+@cython.final
+cdef class Meta:
+    """Stands before the field `meta`, and makes its dict on first use."""
+
+    cdef object hidden
+
+    def __cinit__(self, hidden):
+        self.hidden = hidden
+
+    def __get__(self, node, cls):
+        if node is None:
+            return self
+        if is_node(TORCH, node) and <PyObject*>(<NodeBase>node).meta != NULL:
+            return meta_of(<NodeBase>node)
+        return self.hidden.__get__(node, cls)
+
+    def __set__(self, node, value):
+        self.hidden.__set__(node, value)
+
+    def __delete__(self, node):
+        fill(node)
+        self.hidden.__delete__(node)
+
+
 cdef inline int fill(node) except -1:
     if is_node(TORCH, node) and is_whole(node):
         make_maps(TORCH, <NodeBase>node)
+        meta_of(<NodeBase>node)
     return 0
 
 

@@ -24,6 +24,7 @@ def _apply_node(patch: Patch) -> None:
     patch.method(Node, "_replace_input_with", node.swap_input_with)
     for name in ("users", "_input_nodes"):
         patch.attribute(Node, name, node.Map(c_base[name], name == "users"))
+    patch.attribute(Node, "meta", node.Meta(c_base["meta"]))
     for name in ("args", "kwargs"):
         patch.attribute(Node, name, node.Arguments(getattr(Node, name), name == "args"))
     patch.property(Node, "all_input_nodes", getter=node.all_input_nodes)
