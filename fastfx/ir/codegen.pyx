@@ -2,17 +2,19 @@
 
 cimport cython
 from cpython.exc cimport PyErr_CheckSignals
+from cpython.object cimport PyObject
 from libc.math cimport isnan, signbit
 
 from fastfx.ir.arguments cimport check_depth
 from fastfx.ir.edit cimport check_target
-from fastfx.ir.flow cimport Flow, position
+from fastfx.ir.flow cimport Flow, position, prefetch_step
 from fastfx.ir.layout cimport (
     CALL_FUNCTION, CALL_METHOD, CALL_MODULE, OUTPUT, PLACEHOLDER, Host, NodeBase, Op, as_node,
     lacks_meta,
 )
-from fastfx.ir.names cimport Stem, claim_name, parse_name
+from fastfx.ir.names cimport Stem, claim_name, parse_name, prefetch_slot
 from fastfx.ir.positions cimport Positions, position_in
+from fastfx.ir.text cimport Text
 from fastfx.ir.uses cimport user_count
 
 import functools
@@ -90,7 +92,7 @@ cdef class Writer:
     cdef list names  # by position; None until claimed
     cdef Positions targets
     cdef list callees  # by position in `targets`
-    cdef list text  # the pieces of the body
+    cdef Text text  # the body
     cdef list line_owners  # for each line of the body, its node's position
     cdef list parameters
     cdef dict bare_names  # by position, each placeholder's parameter; None if it takes its name
@@ -106,7 +108,7 @@ cdef class Writer:
         self.used, self.counts, self.reserved = set(), {}, conventions.reserved_names
         self.names = [None] * flow.size
         self.targets, self.callees = Positions(), []
-        self.text, self.line_owners, self.parameters = [], [], []
+        self.text, self.line_owners, self.parameters = Text(), [], []
         self.returns, self.wrapped = "", {}
         self.bare_names, self.unread = {}, {}
         self.spelling = Spelling(conventions, self.claim, self.host.exact)
@@ -152,13 +154,12 @@ cdef class Writer:
     # Values
 
     cpdef str render(self, value):
-        cdef list outer = self.text
-        self.text = []
+        cdef Py_ssize_t start = self.text.size
         try:
             self.write_value(value, 0, False)
-            return "".join(self.text)
         finally:
-            self.text = outer
+            rendered = self.text.take_from(start)
+        return rendered
 
     cdef int write_value(self, value, int depth, bint nested) except -1:
         """`nested`: inside a dict or a named tuple, where torch.fx only knows `repr`."""
@@ -368,7 +369,7 @@ cdef class Writer:
         comment = self.commentary.comment(self.flow.nodes[i])
         if comment is not None:
             owner = i - 1 if i else None
-            if self.text:
+            if self.text.size:
                 self.write_lines(owner, "")
             else:
                 self.line_owners.append(owner)
@@ -451,18 +452,24 @@ cdef class Writer:
                 self.write_arguments(i, 0)
         return self.write_release(i)
 
+    cdef inline void look_ahead(self, Py_ssize_t i) noexcept:
+        prefetch_step(self.flow, i)
+        if i + 1 < self.flow.size:
+            prefetch_slot(self.used, <PyObject*>(<NodeBase>self.flow.nodes[i + 1]).name)
+
     cdef str body(self):
         cdef Py_ssize_t i
         self.declare_parameters()
         for i in range(self.flow.size):
+            self.look_ahead(i)
             self.write_node(i)
             if i % 4096 == 0:
                 PyErr_CheckSignals()
-        if not self.text:
+        if not self.text.size:
             self.deviate()
             self.write_lines(0, "pass")
         self.line_owners.append(self.flow.size - 1)
-        cdef str body = "".join(self.text)
+        cdef str body = self.text.take_from(0)
         transform = self.codegen._body_transformer
         if transform:
             self.deviate()

@@ -1,6 +1,8 @@
 cimport cython
+from cpython.list cimport PyList_GET_ITEM
 
-from fastfx.ir.layout cimport Host, Op
+from fastfx.ir.layout cimport Host, Op, prefetch_fields
+from fastfx.ir.memory cimport prefetch_lines
 from fastfx.ir.positions cimport Positions, position_in
 
 
@@ -26,6 +28,7 @@ cdef class Flow:
     cdef Py_ssize_t* last_user  # by position; -1 for a node that nothing in the graph uses
 
     cdef int list_nodes(self) except -1
+    cdef void prefetch_inputs(self, Py_ssize_t i) noexcept
     cdef int read_node(self, node) except -1
     cdef int add_input(self, source) except -1
     cdef object copy_meta(self, Py_ssize_t i)
@@ -36,3 +39,16 @@ cdef class Flow:
 cdef inline Py_ssize_t position(Flow flow, value) noexcept:
     """Return -1 for anything but a node of the snapshot."""
     return position_in(flow.positions, value)
+
+
+cdef inline void prefetch_step(Flow flow, Py_ssize_t i) noexcept:
+    """For a sweep that is at node `i` and reads the nodes themselves: ask for those to come."""
+    if flow.host is not None and i + 8 < flow.size:
+        prefetch_lines(PyList_GET_ITEM(flow.nodes, i + 8), 3)
+        prefetch_fields(flow.host, PyList_GET_ITEM(flow.nodes, i + 4))
+
+
+cdef inline void prefetch_arguments(Flow flow, Py_ssize_t i) noexcept:
+    """The same for a sweep that reads only the snapshot's arguments."""
+    if i + 8 < flow.size:
+        prefetch_lines(PyList_GET_ITEM(flow.args, i + 8), 2)

@@ -2,12 +2,15 @@
 
 cimport cython
 from cpython.exc cimport PyErr_CheckSignals
+from cpython.list cimport PyList_GET_ITEM
 from cpython.mem cimport PyMem_Free, PyMem_Realloc
+from cpython.object cimport PyObject
 
 from fastfx.ir.arguments cimport check_depth, is_scalar
 from fastfx.ir.layout cimport (
     Host, NodeBase, Op, as_node, host_of_graph, lacks_meta, next_live, opcode,
 )
+from fastfx.ir.memory cimport prefetch, prefetch_lines
 from fastfx.ir.positions cimport Positions
 from fastfx.ir.uses cimport visit_inputs
 
@@ -15,6 +18,11 @@ import copy
 
 from fastfx.errors import GraphError
 from fastfx.ir import conventions
+
+
+cdef extern from "Python.h":
+    ctypedef struct PyDictObject:
+        void* ma_keys
 
 
 cdef void* resized(void* block, size_t size) except NULL:
@@ -53,6 +61,8 @@ cdef class Flow:
         for i in range(self.size):
             self.last_user[i] = -1
         for i in range(self.size):
+            prefetch_step(self, i)
+            self.prefetch_inputs(i)
             self.reader = i
             self.input_start[i] = self.edge_count
             self.read_node(self.nodes[i])
@@ -83,12 +93,24 @@ cdef class Flow:
         self.size = len(self.nodes)
         return 0
 
+    cdef void prefetch_inputs(self, Py_ssize_t i) noexcept:
+        """A dict of inputs takes two fetches: itself, and then its entries."""
+        cdef PyObject* inputs
+        if self.host is None or i + 4 >= self.size:
+            return
+        prefetch(<PyObject*>(<NodeBase>PyList_GET_ITEM(self.nodes, i + 4))._input_nodes)
+        inputs = <PyObject*>(<NodeBase>PyList_GET_ITEM(self.nodes, i + 2))._input_nodes
+        if inputs != NULL and type(<object>inputs) is dict:
+            prefetch_lines((<PyDictObject*>inputs).ma_keys, 2)
+
     cdef int read_node(self, node) except -1:
         cdef NodeBase typed
         if self.host is not None and type(node) is self.host.node_type:
             typed = as_node(self.host, node)
             op, target, args, kwargs = typed.op, typed.target, typed._args, typed._kwargs
             visit_inputs(self.host, typed, note_input, self)
+            if type(kwargs) is self.host.dict_type and not kwargs:
+                kwargs = self.host.no_kwargs  # one that later sweeps find in the cache
         else:
             op, target, args, kwargs = node.op, node.target, node.args, node.kwargs
             for source in node.all_input_nodes:

@@ -142,19 +142,21 @@ cdef inline bint lacks_meta(NodeBase node) noexcept:
     return is_unmade(node.meta) or type(node.meta) is dict and not <dict>node.meta
 
 
-cdef inline void prefetch_ahead(Host host, PyObject* node, int link) noexcept:
-    """A sweep mostly waits for memory, so ask for what it will read of the next node and beyond.
+cdef inline bint prefetch_fields(Host host, PyObject* node) noexcept:
+    """Ask for what a sweep reads of a node. Return False if it is no plain node."""
+    if <PyObject*>node.ob_type != <PyObject*>host.node_type:
+        return False
+    prefetch_lines(<PyObject*>(<NodeBase>node).name, 2)
+    prefetch_lines(<PyObject*>(<NodeBase>node)._args, 2)
+    prefetch(<PyObject*>(<NodeBase>node)._kwargs)
+    prefetch(<PyObject*>(<NodeBase>node).users)
+    prefetch(<PyObject*>(<NodeBase>node).meta)
+    return True
 
-    `link` is the index of `_prev` or `_next`.
-    """
-    if <PyObject*>node.ob_type == <PyObject*>host.node_type:
-        prefetch(<PyObject*>(<NodeBase>node).name)
-        prefetch(<char*><PyObject*>(<NodeBase>node).name + 56)
-        prefetch(<PyObject*>(<NodeBase>node)._args)
-        prefetch(<char*><PyObject*>(<NodeBase>node)._args + 40)
-        prefetch(<PyObject*>(<NodeBase>node)._kwargs)
-        prefetch(<PyObject*>(<NodeBase>node).users)
-        prefetch(<PyObject*>(<NodeBase>node).meta)
+
+cdef inline void prefetch_ahead(Host host, PyObject* node, int link) noexcept:
+    """Also ask for the node beyond. `link` is the index of `_prev` or `_next`."""
+    if prefetch_fields(host, node):
         prefetch_lines(fields_of(<object>node)[link], 3)
 
 

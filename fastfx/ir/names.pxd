@@ -1,4 +1,5 @@
 cimport cython
+from cpython.object cimport PyObject
 
 
 @cython.final
@@ -13,5 +14,6 @@ cdef class Stem:
 cdef Stem parse_name(str candidate)
 cdef str snake_case(str name)
 cdef str claim_name(Stem stem, set used, dict counts, dict reserved, owner)
+cdef void prefetch_slot(set used, PyObject* name) noexcept
 cdef str propose_name(Stem stem, set used, dict counts, long long* number)
 cdef bint claim_proposal(Stem stem, str name, long long number, set used, dict counts) except -1

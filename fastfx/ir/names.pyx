@@ -170,6 +170,13 @@ cdef str claim_name(Stem stem, set used, dict counts, dict reserved, owner):
     return name
 
 
+cdef void prefetch_slot(set used, PyObject* name) noexcept:
+    """Start to fetch the place where a name, which is borrowed and may be NULL, would be added."""
+    cdef PySetObject* table = <PySetObject*><PyObject*>used
+    if name != NULL and type(<object>name) is str:
+        prefetch(&table.table[<size_t>hash(<object>name) & table.mask])
+
+
 cdef str propose_name(Stem stem, set used, dict counts, long long* number):
     """Return the name that `claim_name` would most likely give, and start to fetch its slot.
 
@@ -180,8 +187,7 @@ cdef str propose_name(Stem stem, set used, dict counts, long long* number):
     if stem.number < 0 and name in used:
         number[0] = last_number(counts, stem.base) + 1
         name = numbered(stem.base, number[0])
-    cdef PySetObject* table = <PySetObject*><PyObject*>used
-    prefetch(&table.table[<size_t>hash(name) & table.mask])
+    prefetch_slot(used, <PyObject*>name)
     return name
 
 

@@ -4,7 +4,7 @@ cimport cython
 from cpython.exc cimport PyErr_CheckSignals
 
 from fastfx.ir.arguments cimport is_scalar
-from fastfx.ir.flow cimport Flow
+from fastfx.ir.flow cimport Flow, prefetch_arguments
 from fastfx.ir.ints cimport Ints, append
 from fastfx.ir.layout cimport CALL_FUNCTION, CALL_METHOD, CALL_MODULE, GET_ATTR
 from fastfx.ir.positions cimport Positions, position_in
@@ -60,6 +60,7 @@ cdef class Effects:
         self.named_kinds, self.decoded, self.immutable_types = {}, {}, {}
         for i in range(self.flow.size):
             PyErr_CheckSignals()
+            prefetch_arguments(self.flow, i)
             self.read_node(i)
 
     cdef int read_node(self, Py_ssize_t i) except -1:

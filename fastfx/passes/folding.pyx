@@ -4,7 +4,7 @@ cimport cython
 from cpython.exc cimport PyErr_CheckSignals
 
 from fastfx.ir.edit cimport create_node
-from fastfx.ir.flow cimport Flow
+from fastfx.ir.flow cimport Flow, prefetch_step
 from fastfx.ir.ints cimport Ints, append
 from fastfx.ir.layout cimport (
     CALL_MODULE, GET_ATTR, OUTPUT, PLACEHOLDER, GraphState, NodeBase, host_of_graph,
@@ -121,6 +121,7 @@ cdef class Folding:
         cdef bint bulk = begin_bulk()
         try:
             for i in range(self.flow.size):
+                prefetch_step(self.flow, i)
                 if self.fates.at[i] == RUNS:
                     copier.take(i)
                 elif self.fates.at[i] == STORED:

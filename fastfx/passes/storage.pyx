@@ -8,7 +8,7 @@ cimport cython
 from cpython.exc cimport PyErr_CheckSignals
 
 from fastfx.ir.arguments cimport check_depth, is_scalar
-from fastfx.ir.flow cimport position
+from fastfx.ir.flow cimport position, prefetch_arguments
 from fastfx.ir.ints cimport Ints, append, unite
 from fastfx.ir.layout cimport CALL_MODULE, GET_ATTR, MAX_DEPTH, OUTPUT, PLACEHOLDER
 from fastfx.passes.effects cimport (
@@ -37,6 +37,7 @@ cdef class Storage:
             self.marks.at[i] = IS_SOURCE
         for i in range(size):
             PyErr_CheckSignals()
+            prefetch_arguments(self.flow, i)
             self.read_node(i)
             self.alias_start.at[i + 1] = self.aliased.size
             self.write_start.at[i + 1] = self.written.size

@@ -3,7 +3,7 @@
 cimport cython
 from cpython.exc cimport PyErr_CheckSignals
 
-from fastfx.ir.flow cimport Flow
+from fastfx.ir.flow cimport Flow, prefetch_arguments
 from fastfx.ir.ints cimport Ints
 from fastfx.ir.layout cimport OUTPUT
 from fastfx.passes.comparison cimport Numbers, hash_arguments, same_arguments
@@ -62,6 +62,7 @@ cdef class Numbering:
         self.latest_barrier = self.latest_source_write = self.latest_outside_write = -1
         for i in range(size):
             PyErr_CheckSignals()
+            prefetch_arguments(self.flow, i)
             if storage.effects.flags.at[i] & IMPURE:
                 self.note_effects(i)
             elif not storage.marks.at[i] & HAS_MUTABLE_LITERAL and not is_written(storage, i):

@@ -7,6 +7,7 @@ import operator
 import pickle
 import re
 import warnings
+import weakref
 from unittest import mock
 
 import pytest
@@ -100,6 +101,40 @@ def test_uninstall_leaves_plain_nodes(frozen):
     late = create(abs, (x,))
     assert (x.users, add._input_nodes, unused.users) == ({add: None, late: None}, {x: None}, {})
     assert late._input_nodes == {x: None}
+    assert [node.meta for node in (x, add, unused, late)] == [{}] * 4
+
+
+def test_the_namespace_knows_each_node_by_its_first_name(off_and_on):
+    def run():
+        graph, x, add, unused = small()
+        graph.erase_node(unused)
+        x.name = "y"
+        add._rename("total")
+        graph.call_function(abs, (x,))
+        tables = [each._graph_namespace._obj_to_name for each in (graph, copy.deepcopy(graph))]
+        assert type(pickle.loads(pickle.dumps(tables[1]))) is dict
+        return [[(node.name, name) for node, name in table.items()] for table in tables]
+
+    stock, fast = off_and_on(run)
+    assert stock == fast
+
+
+def test_a_graph_does_not_keep_its_former_owner(switch):
+    graph, x, *_ = small()
+    former = weakref.ref(fx.GraphModule({}, graph))
+    graph.erase_node(graph.call_function(abs, (x,)))
+    graph.owning_module = None
+    gc.collect()
+    assert former() is None
+
+
+def test_arguments_that_were_read_before_an_edit_stay_as_they_were(switch):
+    graph, x, add, unused = small()
+    held, y = add.args, graph.placeholder("y")
+    x.replace_all_uses_with(y)
+    assert (held, add.args, unused.args) == ((x, 1), (y, 1), (y,))
+    add.__setattr__("".join(["ar", "gs"]), held)  # a name that is not interned
+    assert (list(x.users), list(y.users)) == ([add], [unused])
 
 
 def test_wrappers_in_the_graphs_dict_see_every_edit(switch):

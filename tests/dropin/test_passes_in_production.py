@@ -62,9 +62,9 @@ def test_nothing_is_kept(name):
 
 @pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="needs an interval timer")
 @pytest.mark.parametrize("name", READING_PASSES)
-def test_an_interrupt_is_not_swallowed_and_leaves_the_module_usable(name):
+def test_an_interrupt_is_not_swallowed_and_leaves_the_module_usable(name, no_gc_callbacks):
     module = blocks(10_000)
-    code = module.code
+    code, thresholds = module.code, gc.get_threshold()
     handler = signal.signal(signal.SIGVTALRM, signal.default_int_handler)
     try:
         with pytest.raises(KeyboardInterrupt):
@@ -74,6 +74,6 @@ def test_an_interrupt_is_not_swallowed_and_leaves_the_module_usable(name):
     finally:
         signal.setitimer(signal.ITIMER_VIRTUAL, 0)
         signal.signal(signal.SIGVTALRM, handler)
-    assert gc.isenabled()
+    assert gc.get_threshold() == thresholds
     module.graph.lint()
     assert module.recompile().src == code

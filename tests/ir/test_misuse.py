@@ -170,7 +170,7 @@ def test_threads_on_separate_graphs():
             graph = edits.edit(graph, step)
         results.append(edits.describe(graph))
 
-    results = []
+    results, thresholds = [], gc.get_threshold()
     interval = sys.getswitchinterval()
     sys.setswitchinterval(1e-5)
     try:
@@ -183,7 +183,7 @@ def test_threads_on_separate_graphs():
         sys.setswitchinterval(interval)
     build(results)
     assert results == [results[-1]] * 5
-    assert gc.isenabled()
+    assert gc.get_threshold() == thresholds
 
 
 def test_a_freed_graph_releases_all_that_it_held():

@@ -46,7 +46,7 @@ def test_a_long_retreat_does_not_recurse():
 
 @pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="needs interval timers")
 @pytest.mark.parametrize("step", [*PASSES, passes.sort_topologically])
-def test_ctrl_c_leaves_a_valid_graph(step):
+def test_ctrl_c_leaves_a_valid_graph(step, no_gc_callbacks):
     earlier = signal.signal(signal.SIGALRM, signal.default_int_handler)
     interrupted, delay = 0, 1e-4
     try:

@@ -16,8 +16,10 @@ from torch.fx import interpreter as upstream
 from torch.fx import traceback as context
 
 from cpython.exc cimport PyErr_CheckSignals
+from cpython.object cimport PyObject
 
 from fastfx.ir.arguments cimport is_scalar
+from fastfx.ir.layout cimport Host, NodeBase, host_of_graph, is_whole, prefetch_ahead
 from fastfx.ir.memory cimport begin_bulk, end_bulk
 from fastfx.torch.dropin.originals cimport Guard, Original, original
 
@@ -70,7 +72,10 @@ def run(self, *args, initial_env=None, enable_io_processing=True):
     self.env = {} if initial_env is None else initial_env
     self.args_iter = iter(self.graph.process_inputs(*args) if enable_io_processing else args)
     # Subclasses replace `env` and the rest as they go, so each is looked up when it is needed.
+    cdef Host host = host_of_graph(self.graph)
     for node in self.graph.nodes:
+        if host is not None and type(node) is host.node_type and is_whole(node):
+            prefetch_ahead(host, <PyObject*>(<NodeBase>node)._next, 1)
         if node in self.env:
             continue
         try:

@@ -8,10 +8,7 @@ import sys
 cimport cython
 from cpython.object cimport PyObject, PyTypeObject
 
-cdef extern from "Python.h":
-    # Both return borrowed references or NULL, and neither raises.
-    PyObject* _PyType_Lookup(PyTypeObject* cls, object name) noexcept
-    PyObject** _PyObject_GetDictPtr(object instance) noexcept
+from fastfx.ir.layout cimport _PyType_Lookup, own_attributes
 
 cdef dict ORIGINALS = {}
 cdef object MODULES = sys.modules
@@ -45,14 +42,6 @@ cpdef Original original(str name):
 def handovers():
     """How often each replacement has called PyTorch's own code, for those that have."""
     return {name: each.handovers for name, each in sorted(ORIGINALS.items()) if each.handovers}
-
-
-cdef dict own_attributes(instance):
-    """An object's `__dict__`, or None if it has none yet. Asking the object would make one."""
-    cdef PyObject** slot = _PyObject_GetDictPtr(instance)
-    if slot == NULL or slot[0] == NULL:
-        return None
-    return <dict>slot[0]
 
 
 cdef bint overrides(instance, str attribute) except -1:

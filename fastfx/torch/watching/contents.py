@@ -43,7 +43,8 @@ class Watch:
         self._may_race = len(sys._current_frames()) > 1
         self._seal = _seal(tensor, may_race=self._may_race)
         self.is_sealed = self._seal is not None
-        if not self.is_sealed and tensor.is_cpu and (self._may_race or tensor.is_shared()):
+        is_compared = not self.is_sealed and tensor.is_cpu
+        if is_compared and (self._may_race or tensor.untyped_storage().is_shared()):
             stamp.note_checksum(tensor)  # Only later is it known whether it is worth a copy.
 
     def keep(self) -> int:

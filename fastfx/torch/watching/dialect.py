@@ -100,8 +100,9 @@ class WatchingDialect(TorchDialect):
         taken = 0
         for node, held in watched.items():
             for tensor in held:
-                self._stamp(tensor)
-                if node in copied and id(tensor) not in compared:
+                if node not in copied:
+                    self._stamp(tensor)
+                elif id(tensor) not in compared:
                     compared.add(id(tensor))
                     self._admit(tensor)
                     taken += self._watches[id(tensor)].keep()
