@@ -53,6 +53,25 @@ def long_function(x):
     return x
 
 
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.linear, self.act = nn.LayerNorm(4), nn.Linear(4, 4), nn.ReLU()
+        self.gain = nn.Parameter(torch.ones(4))
+
+    def forward(self, x):
+        return x + self.act(self.linear(self.norm(x))) * self.gain
+
+
+def blocks():
+    return nn.Sequential(*(Block() for _ in range(500)))
+
+
+def blocks_as_graph_module():
+    root = blocks()
+    return partial(fx.GraphModule, root, fx.Tracer().trace(root))
+
+
 def module(graph):
     return fx.GraphModule(nn.Module(), graph)
 
@@ -68,6 +87,8 @@ OPERATIONS = {
     "python_code": on(build, lambda graph: graph.python_code("self").src),
     "GraphModule": on(build, module),
     "GraphModule and first call": on(build, lambda graph: module(graph)(X).tolist()),
+    "GraphModule of 2,000 modules": blocks_as_graph_module,
+    "symbolic_trace of 2,000 modules": on(blocks, fx.symbolic_trace),
     "symbolic_trace": lambda: partial(fx.symbolic_trace, long_function),
     "Interpreter.run": on(lambda: module(build()), lambda gm: fx.Interpreter(gm).run(X).tolist()),
 }

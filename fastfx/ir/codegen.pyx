@@ -329,13 +329,15 @@ cdef class Writer:
         return 0
 
     cdef int write_attribute(self, str base, path) except -1:
-        if is_plain(path):
-            self.text.append(base)
-            self.text.append(".")
-            self.text.append(path)
-        else:
-            self.text.append(self.spelling.attribute(base, path))
-        return 0
+        for step in str.split(path, "."):
+            if is_plain(step):
+                base = f"{base}.{step}"
+            elif step.isdigit() and step.isascii():
+                base = f'getattr({base}, "{step}")'
+            else:
+                self.deviate()
+                base = f"getattr({base}, {step!r})"
+        return self.text.append(base)
 
     cdef int write_release(self, Py_ssize_t i) except -1:
         """Set to None the inputs that nothing later needs, and the result if nothing uses it."""

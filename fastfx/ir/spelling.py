@@ -135,17 +135,6 @@ class Spelling:
         name = self.reference(type_name(origin), origin)
         return f"{name}[{','.join(map(self.annotation, arguments))}]"
 
-    def attribute(self, base: str, path: str) -> str:
-        for step in path.split("."):
-            if is_plain_name(step):
-                base = f"{base}.{step}"
-            elif step.isdigit() and step.isascii():
-                base = f'getattr({base}, "{step}")'
-            else:
-                self.deviate()
-                base = f"getattr({base}, {str(step)!r})"
-        return base
-
     def parameter(self, target: str) -> str | None:
         """Declare the bare name in a placeholder's target. None if it cannot be a parameter."""
         bare = target[2:] if target.startswith("**") else target.removeprefix("*")

@@ -4,6 +4,7 @@ PyTorch makes a name for every tensor before the one that it wants. This walks t
 same order and names only the one. It keeps no index, because the traced code may edit the module.
 """
 
+from fastfx.ir.layout cimport own_attributes
 from fastfx.torch.dropin.originals cimport Guard
 
 cdef enum:
@@ -38,13 +39,16 @@ cdef name_in(root, tensor, str table):
 cdef search(module, tensor, str table, set visited, int depth):
     if depth > DEEPEST_MODULE or not PLAIN_CHILDREN.holds(module):
         return UNCERTAIN
-    if module in visited:
-        return None
-    visited.add(module)
-    members, children = getattr(module, table), module._modules
+    cdef dict fields = own_attributes(module) or {}
+    members, children = fields.get(table), fields.get("_modules")
+    if not isinstance(members, dict) or not isinstance(children, dict):
+        return UNCERTAIN
     for name, member in members.items():
         if member is tensor:
             return name
+    if not children or module in visited:
+        return None
+    visited.add(module)
     for name, child in children.items():
         if child is None:
             continue

@@ -1,4 +1,4 @@
-"""GraphModule: its source is made at once, and compiled when `forward` is first wanted."""
+"""GraphModule: taking its attributes, and compiling its source when `forward` is first wanted."""
 
 from fastfx.torch.dropin.part import Part, Patch
 
@@ -9,6 +9,14 @@ def _apply(patch: Patch) -> None:
     from fastfx.torch.dropin import module
 
     patch.method(GraphModule, "recompile", module.recompile)
+
+
+def _apply_attributes(patch: Patch) -> None:
+    from torch.fx import graph_module
+
+    from fastfx.torch.dropin import attributes
+
+    patch.function(graph_module._copy_attr, attributes.copy_attribute)
 
 
 def _apply_under_dynamo(patch: Patch) -> None:
@@ -43,4 +51,15 @@ UNDER_DYNAMO = Part(
     _apply_under_dynamo,
     needs=["module"],
 )
-PARTS = [MODULE, UNDER_DYNAMO]
+ATTRIBUTES = Part(
+    "attributes",
+    {
+        "torch.fx.graph_module": ["_copy_attr"],
+        "torch.nn.modules.module": [
+            *("Module.__getattr__", "Module.__setattr__"),
+            *("Module.register_parameter", "Module.register_buffer"),
+        ],
+    },
+    _apply_attributes,
+)
+PARTS = [MODULE, UNDER_DYNAMO, ATTRIBUTES]

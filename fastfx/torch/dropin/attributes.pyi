@@ -1,0 +1,3 @@
+from typing import Any
+
+def copy_attribute(source: Any, destination: Any, target: Any) -> None: ...
