@@ -150,7 +150,7 @@ cdef NodeBase copy_run(Host host, graph, NodeBase node, NodeBase root, copies, b
             if opcode(as_node(host, node).op) == OUTPUT:
                 break
             if type(copies) is Copies:
-                prefetch_position((<Copies>copies).originals, node)
+                prefetch_position((<Copies>copies).originals, <PyObject*>node)
                 (<Copies>copies).add(node, copy_mapped(host, graph, state, node, copies))
             else:
                 copies[node] = copy_mapped(host, graph, state, node, copies)

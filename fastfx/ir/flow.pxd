@@ -3,7 +3,7 @@ from cpython.list cimport PyList_GET_ITEM
 
 from fastfx.ir.layout cimport Host, Op, prefetch_fields
 from fastfx.ir.memory cimport prefetch_lines
-from fastfx.ir.positions cimport Positions, position_in
+from fastfx.ir.positions cimport Positions, position_in, prefetch_position
 
 
 @cython.final
@@ -45,6 +45,7 @@ cdef inline void prefetch_step(Flow flow, Py_ssize_t i) noexcept:
     """For a sweep that is at node `i` and reads the nodes themselves: ask for those to come."""
     if flow.host is not None and i + 8 < flow.size:
         prefetch_lines(PyList_GET_ITEM(flow.nodes, i + 8), 3)
+        prefetch_position(flow.positions, PyList_GET_ITEM(flow.nodes, i + 8))
         prefetch_fields(flow.host, PyList_GET_ITEM(flow.nodes, i + 4))
 
 
@@ -52,3 +53,4 @@ cdef inline void prefetch_arguments(Flow flow, Py_ssize_t i) noexcept:
     """The same for a sweep that reads only the snapshot's arguments."""
     if i + 8 < flow.size:
         prefetch_lines(PyList_GET_ITEM(flow.args, i + 8), 2)
+        prefetch_position(flow.positions, PyList_GET_ITEM(flow.nodes, i + 8))

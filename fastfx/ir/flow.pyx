@@ -3,15 +3,15 @@
 cimport cython
 from cpython.exc cimport PyErr_CheckSignals
 from cpython.list cimport PyList_GET_ITEM
-from cpython.mem cimport PyMem_Free, PyMem_Realloc
+from cpython.mem cimport PyMem_Free
 from cpython.object cimport PyObject
 
 from fastfx.ir.arguments cimport check_depth, is_scalar
 from fastfx.ir.layout cimport (
     Host, NodeBase, Op, as_node, host_of_graph, lacks_meta, next_live, opcode,
 )
-from fastfx.ir.memory cimport prefetch, prefetch_lines
-from fastfx.ir.positions cimport Positions
+from fastfx.ir.memory cimport prefetch, prefetch_lines, resized
+from fastfx.ir.positions cimport Positions, prefetch_position
 from fastfx.ir.uses cimport visit_inputs
 
 import copy
@@ -23,14 +23,6 @@ from fastfx.ir import conventions
 cdef extern from "Python.h":
     ctypedef struct PyDictObject:
         void* ma_keys
-
-
-cdef void* resized(void* block, size_t size) except NULL:
-    """The caller owns the result; on failure it still owns `block`."""
-    block = PyMem_Realloc(block, size + 1)
-    if block == NULL:
-        raise MemoryError
-    return block
 
 
 cdef int note_input(Host host, flow, source) except -1:
@@ -87,6 +79,8 @@ cdef class Flow:
             root = self.host.root_of(self.graph)
             node = next_live(self.host, root)
             while node is not root:
+                # Nodes mostly lie in order, so guess at one that is a page or two on.
+                prefetch_position(self.positions, <PyObject*>(<char*><PyObject*>node + 4096))
                 self.positions.append(node)
                 node = next_live(self.host, node)
         self.nodes = self.positions.items

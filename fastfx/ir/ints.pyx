@@ -1,7 +1,9 @@
 """A growable array of machine integers, which typed loops use as columns, stacks and sets."""
 
 cimport cython
-from cpython.mem cimport PyMem_Free, PyMem_Realloc
+from cpython.mem cimport PyMem_Free
+
+from fastfx.ir.memory cimport resized
 
 
 @cython.final
@@ -19,12 +21,10 @@ cdef class Ints:
 
     cdef int grow(self) except -1:
         cdef size_t room = 2 * <size_t>self.room if self.at != NULL else <size_t>self.room + 8
-        cdef void* block = NULL
-        if room < <size_t>-1 // sizeof(Py_ssize_t):
-            block = PyMem_Realloc(self.at, room * sizeof(Py_ssize_t))
-        if block == NULL:
+        if room >= <size_t>-1 // sizeof(Py_ssize_t):
             raise MemoryError
-        self.at, self.room = <Py_ssize_t*>block, room
+        self.at = <Py_ssize_t*>resized(self.at, room * sizeof(Py_ssize_t))
+        self.room = room
         return 0
 
     cdef int fill(self, Py_ssize_t value) noexcept:

@@ -19,6 +19,7 @@ cdef enum:
     LOOKAHEAD = 1024  # bytes
 
 
+cdef void* resized(void* block, size_t size) except NULL
 cdef bint begin_bulk() except -1
 cdef int end_bulk(bint began) except -1
 

@@ -1,9 +1,40 @@
-"""A large graph waits for memory more than it computes: prefetching, and a cheaper collector."""
+"""A large graph waits for memory: prefetching, large pages, and less work for the collector."""
+
+from cpython.mem cimport PyMem_Realloc
 
 import gc
 
+
+cdef extern from *:
+    """
+    #if defined(__linux__)
+    #include <sys/mman.h>
+    static void fastfx_prefer_large_pages(char* start, size_t size) {
+        size_t lead = (size_t)start % (size_t)getpagesize();
+        madvise(start - lead, size + lead, MADV_HUGEPAGE);  /* only advice, so it may fail */
+    }
+    #else
+    #define fastfx_prefer_large_pages(start, size) ((void)0)
+    #endif
+    """
+    void prefer_large_pages "fastfx_prefer_large_pages"(char* start, size_t size) noexcept
+
+
+cdef enum:
+    LARGE_BLOCK = 4 << 20
+
 cdef object NEVER = 2**31 - 1
 cdef object usual_threshold = None
+
+
+cdef void* resized(void* block, size_t size) except NULL:
+    """`block` may be NULL. The caller owns the result, for `PyMem_Free`; on failure, `block`."""
+    block = PyMem_Realloc(block, size)
+    if block == NULL:
+        raise MemoryError
+    if size >= LARGE_BLOCK:
+        prefer_large_pages(<char*>block, size)
+    return block
 
 
 cdef bint begin_bulk() except -1:

@@ -60,8 +60,9 @@ cdef tuple node_state(Node node, dict stand_ins):
     )
     inputs = None if is_unmade(node._input_nodes) else list(node._input_nodes)
     users = user_list(NATIVE, node)
+    meta = None if is_unmade(node.meta) else node.meta
     return (
-        node.name, node.op, target, args, kwargs or None, node.type, meta_of(node),
+        node.name, node.op, target, args, kwargs or None, node.type, meta,
         inputs, tuple(users), own_attributes(node) or None,
     )
 
@@ -131,7 +132,9 @@ cdef int fill_node(Node node, tuple fields) except -1:
     cdef str name
     cdef tuple args
     name, op, target, args, kwargs, type_expr, meta, inputs, _, attributes = fields
-    node.name, node.op, node.target, node.type, node.meta = name, op, target, type_expr, meta
+    node.name, node.op, node.target, node.type = name, op, target, type_expr
+    if meta is not None:
+        node.meta = meta
     args = normalize(NATIVE, args, found, True)
     link(NATIVE, node, args, normalize(NATIVE, dict(kwargs or ()), found, True), found)
     if inputs is not None:

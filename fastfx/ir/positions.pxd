@@ -24,8 +24,8 @@ cdef inline size_t first_slot(unsigned long long address) noexcept:
     return (((address >> 12) * 0x9E3779B97F4A7C15ULL) >> 32) + ((address >> 7) & 31)
 
 
-cdef inline void prefetch_position(Positions positions, item) noexcept:
-    prefetch(&positions.table[first_slot(<size_t><PyObject*>item) & positions.mask])
+cdef inline void prefetch_position(Positions positions, PyObject* item) noexcept:
+    prefetch(&positions.table[first_slot(<size_t>item) & positions.mask])
 
 
 cdef inline Entry* entry_for(Entry* table, size_t mask, PyObject* key) noexcept:

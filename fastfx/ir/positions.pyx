@@ -1,8 +1,11 @@
 """A list of distinct objects that can tell the position of each, by identity."""
 
 cimport cython
-from cpython.mem cimport PyMem_Calloc, PyMem_Free
+from cpython.mem cimport PyMem_Free
 from cpython.object cimport PyObject
+from libc.string cimport memset
+
+from fastfx.ir.memory cimport resized
 
 
 @cython.final
@@ -19,11 +22,12 @@ cdef class Positions:
     cdef int reserve(self, Py_ssize_t count) except -1:
         """Make room for `count` objects, with the table at most half full."""
         cdef size_t slot, size = 16
+        if count > <Py_ssize_t>(<size_t>-1 // (8 * sizeof(Entry))):
+            raise MemoryError
         while <Py_ssize_t>(size // 2) <= count:
             size *= 2
-        cdef Entry* table = <Entry*>PyMem_Calloc(size, sizeof(Entry))
-        if table == NULL:
-            raise MemoryError
+        cdef Entry* table = <Entry*>resized(NULL, size * sizeof(Entry))
+        memset(table, 0, size * sizeof(Entry))
         if self.table != NULL:
             for slot in range(self.mask + 1):
                 if self.table[slot].key != NULL:

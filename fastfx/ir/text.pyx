@@ -1,7 +1,9 @@
 """A long text that is written in many small pieces."""
 
 cimport cython
-from cpython.mem cimport PyMem_Free, PyMem_Realloc
+from cpython.mem cimport PyMem_Free
+
+from fastfx.ir.memory cimport resized
 
 
 @cython.final
@@ -16,10 +18,8 @@ cdef class Text:
 
     cdef int reserve(self, Py_ssize_t more) except -1:
         cdef Py_ssize_t room = 2 * (self.size + more)
-        cdef char* data = <char*>PyMem_Realloc(self.data, room)
-        if data == NULL:
-            raise MemoryError
-        self.data, self.room = data, room
+        self.data = <char*>resized(self.data, room)
+        self.room = room
         return 0
 
     cdef int append_encoded(self, piece) except -1:
