@@ -1,7 +1,9 @@
 """A plain module is folded through a trace, which must do exactly what its Python code does."""
 
 import collections
+import contextlib
 import dataclasses
+import logging
 import math
 import random
 import warnings
@@ -10,6 +12,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+import torch.utils.checkpoint
 from torch import fx, nn
 from torch.nn.utils import parametrizations
 
@@ -19,6 +22,8 @@ from tests.folding.helpers import assert_same, check_fold, model, operators_run,
 X = torch.linspace(-1, 1, 16).reshape(4, 4)
 OFFSET = torch.ones(4)
 GAIN = 2.0
+LOG = logging.getLogger(__name__)
+CALLS = SimpleNamespace(count=0)
 Pair = collections.namedtuple("Pair", "first second")
 
 
@@ -58,8 +63,28 @@ def dispatch_on_type(self, x):
     return x + self.w.exp() if isinstance(x, torch.Tensor) else x[0]
 
 
+def tick():
+    CALLS.count += 1
+
+
+def for_training_only(self, x):
+    if self.training:
+        LOG.warning("training")
+        tick()
+        return torch.utils.checkpoint.checkpoint(torch.sin, x) * random.random()
+    return x + self.w.exp()
+
+
+def size_by_batch(self, x):
+    rows = x.shape[0]
+    token = self.w.exp().expand(1, 4, 4)
+    return self.w.expand(rows, -1, -1) + self.w.new_ones(rows, 4) + torch.ones(rows, 4) + token
+
+
 TRACEABLE = [
     unpack,
+    for_training_only,
+    size_by_batch,
     assign,
     decorated,
     dispatch_on_type,
@@ -113,7 +138,14 @@ def reseed(self, x):
     return x + torch.rand(4) + self.w.exp()
 
 
+def swallow(self, x):
+    with contextlib.suppress(Exception):
+        x = x * random.random()
+    return x + self.w.exp()
+
+
 UNTRACEABLE = [
+    lambda self, x: (LOG.debug("called"), x + self.w.exp())[1],
     count,
     remember,
     catch,
@@ -147,6 +179,26 @@ def test_other_code_runs_as_it_is(forward):
     assert "cannot be traced" in str(folded.report)
     with pytest.raises(fastfx.FastfxError, match="cannot be frozen, because"):
         fastfx.freeze(make())
+
+
+@pytest.mark.filterwarnings("ignore:nothing in this")
+@torch.no_grad()
+def test_a_branch_with_effects_has_them_once_it_is_taken(caplog):
+    folded, before = fastfx.fold_constants(build(for_training_only)), CALLS.count
+    folded.train()
+    assert not torch.equal(folded(X), folded(X))
+    assert (CALLS.count - before, caplog.messages) == (2, ["training"] * 2)
+    swallowing = fastfx.fold_constants(build(swallow))
+    assert not torch.equal(swallowing(X), swallowing(X))
+
+
+@torch.no_grad()
+def test_any_branch_counts_in_a_submodule_that_is_called_as_it_is():
+    inner = model(lambda self, x: x if x.sum() < 1 else (tick(), x)[1])
+    module = build(lambda self, x: self.inner(x) * CALLS.count + self.w.exp(), inner=inner)
+    with pytest.warns(UserWarning, match="tick sets an attribute"):
+        folded = fastfx.fold_constants(module)
+    assert_same(folded(X + 1), (X + 1) * CALLS.count + module.w.exp())
 
 
 @torch.no_grad()
@@ -261,9 +313,16 @@ def test_a_lazy_layer():
 
 
 def test_tracing_leaves_everything_as_it_was():
-    module = build(lambda self, x: unpack(self, x) + self.steps.add_(1), steps=torch.zeros(1))
-    before = (dict(vars(module)), dict(globals()), math.sqrt, nn.Module.__call__)
+    def forward(self, x):
+        y = unpack(self, x) + for_training_only(self, x) + size_by_batch(self, x)
+        return y + self.steps.add_(1)
+
+    def patched():
+        return math.sqrt, random.random, torch.ones, torch.Tensor.expand, nn.Module.__call__
+
+    module = build(forward, steps=torch.zeros(1))
+    before = (dict(vars(module)), dict(globals()), patched())
     generator = torch.get_rng_state()
     assert fastfx.fold_constants(module).report.folded
-    assert (vars(module), globals(), math.sqrt, nn.Module.__call__) == before
+    assert (vars(module), globals(), patched()) == before
     assert module.steps == 0 and torch.equal(generator, torch.get_rng_state())

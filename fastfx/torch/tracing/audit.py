@@ -2,7 +2,8 @@
 
 A trace records tensor operations and bakes in the rest. That is right only if the code has no
 other effect, and only while the Python state that it read stays as it was. The audit refuses
-code that may have other effects, and puts the state under a guard.
+code that may have other effects, and puts the state under a guard. Such code is often in a branch
+that inference never takes, so a global function or logger is refused only if the trace uses it.
 """
 
 from __future__ import annotations
@@ -14,6 +15,7 @@ import copy
 import enum
 import functools
 import itertools
+import logging
 import math
 import numbers
 import operator
@@ -32,10 +34,14 @@ from fastfx.torch.effects.functions import function_rule
 from fastfx.torch.effects.modules import HOOKS
 from fastfx.torch.tensors import SCALARS
 from fastfx.torch.tracing.bytecode import summarize_code
+from fastfx.torch.tracing.stand_in import original_of
 from fastfx.torch.watching.guard import Guard
 
 # Builtins that would give a wrong answer about a traced value, unless the tracer stands in.
 INTERCEPTED_BUILTINS = ("isinstance", "hasattr", "getattr", "len")
+
+# PyTorch's parser refuses a traced value as the first of several sizes, before the tracer sees it.
+_FACTORIES = (torch.zeros, torch.ones, torch.empty, torch.rand, torch.randn)
 
 _HARMLESS = {
     id(value)
@@ -51,6 +57,7 @@ _HARMLESS = {
         *(torch.finfo, torch.iinfo, torch.dtype, Tensor, nn.Parameter, torch.get_default_dtype),
         *(torch.autocast, torch.is_autocast_enabled, torch.get_autocast_dtype),
         *(torch.jit.is_scripting, torch.jit.is_tracing, torch.compiler.is_compiling),
+        *(torch._C._log_api_usage_once, FunctionType),
     )
 }
 _TRUSTED_BASES = (
@@ -75,22 +82,27 @@ class Untraceable(Exception):
 class Audit:
     """The code and state behind the modules that a trace has entered so far.
 
+    `is_traced` is False for code that will run as it is, where any branch may be taken.
+
     Attributes:
+        names: The attributes that the code may read.
         tensors: The tensors that the code can reach, by id.
         stale_tensors: The ids of those that a hook replaces on each call.
         interceptions: The globals for which the tracer must stand in, as (namespace, name).
+        refusals: Why the trace must not call some of those, by the function's id.
         reads_grad_mode: The code asks about the grad mode or sets it.
         tests_none: The code asks whether some value is None.
     """
 
-    def __init__(self, guard: Guard) -> None:
+    def __init__(self, guard: Guard, *, is_traced: bool = True) -> None:
         self.tensors: dict[int, Tensor] = {}
         self.stale_tensors: set[int] = set()
         self.interceptions: list[tuple[dict[str, Any], str]] = []
+        self.refusals: dict[int, str] = {}
         self.reads_grad_mode = self.tests_none = False
-        self._guard = guard
-        self._names = set(_IMPLICIT_NAMES)
-        self._namespaces: list[tuple[Mapping[str, Any], bool]] = []
+        self._guard, self._is_traced = guard, is_traced
+        self.names = set(_IMPLICIT_NAMES)
+        self.namespaces: list[tuple[Mapping[str, Any], bool]] = []
         self._seen: dict[Any, Any] = {}
         self._saved: list[tuple[Any, Any]] = []
         self._pending: list[Any] = []
@@ -98,7 +110,7 @@ class Audit:
 
     @property
     def may_change_containers(self) -> bool:
-        return self._has_containers and (self._sets_items or not _MUTATORS.isdisjoint(self._names))
+        return self._has_containers and (self._sets_items or not _MUTATORS.isdisjoint(self.names))
 
     def enter(self, module: nn.Module) -> None:
         """Audit what calling a module runs, apart from the submodules that it calls."""
@@ -118,6 +130,10 @@ class Audit:
             self._pending += [members.get("forward"), members.get("_compiled_call_impl")]
             self._pending += [hook for hooks in HOOKS for hook in members[hooks].values()]
             self.enter(part)
+
+    def enter_function(self, function: Any) -> None:
+        self._pending.append(function)
+        self._drain()
 
     def restore(self) -> None:
         """Put back what the traced code changed."""
@@ -151,6 +167,8 @@ class Audit:
             self.reads_grad_mode = True
         elif id(value) in _HARMLESS or isinstance(value, (*_IMMUTABLE, *_OPERATORS, WeightNorm)):
             pass
+        elif refusal := _refusal(value):
+            raise Untraceable(refusal)
         elif isinstance(value, FunctionType) and not _is_torchs(value):
             self._visit_function(value)
         elif isinstance(value, MethodType):
@@ -165,15 +183,14 @@ class Audit:
             self._pending += [value.func, *value.args, *value.keywords.values()]
         elif isinstance(value, type) and not _is_known_function(value):
             self._visit_class(value)
-        elif isinstance(value, FunctionType | BuiltinFunctionType | type):
-            self._visit_foreign_function(value)
-        else:
+        elif _is_decorated_with_mode(value):
+            self.reads_grad_mode = True  # The tracer sees any other setting that it changes.
+            self._pending.append(value.__wrapped__)
+        elif not isinstance(value, FunctionType | BuiltinFunctionType | type):
             self._visit_object(value)
 
     def _visit_function(self, function: FunctionType) -> None:
         summary = summarize_code(function.__code__)
-        if summary.obstacle:
-            raise Untraceable(f"{function.__qualname__} {summary.obstacle}")
         self.tests_none |= summary.tests_none
         self._sets_items |= summary.sets_items
         # The `forward` of a base class is audited with that of the module.
@@ -191,28 +208,21 @@ class Audit:
         is_new = self._is_new((id(namespace), name), namespace)
         if is_new:
             self._guard.hold(namespace, name)
-        value = namespace.get(name, getattr(builtins, name, None))
+        value = original_of(namespace.get(name, getattr(builtins, name, None)))
         if isinstance(value, ModuleType) and attributes:
             # Some modules make a member on first use, and some on every use.
             if getattr(value, attributes[0], None) is not vars(value).get(attributes[0]):
                 raise Untraceable(f"it reads {name}.{attributes[0]}, which cannot be watched")
             self._visit_global(vars(value), attributes[0], attributes[1:])
-        elif name not in namespace and name in INTERCEPTED_BUILTINS:
+        elif name in INTERCEPTED_BUILTINS and value is getattr(builtins, name):
             self.interceptions.append((namespace, name))
+        elif self._is_traced and (refusal := _refusal(value)):
+            self.interceptions.append((namespace, name))
+            self.refusals[id(value)] = refusal
         else:
-            if is_math(value) or is_wrapped(namespace, name):
+            if _takes_numbers(value) or is_wrapped(namespace, name):
                 self.interceptions.append((namespace, name))
             self._pending.append(value)
-
-    def _visit_foreign_function(self, function: Any) -> None:
-        if _is_known_function(function):
-            return
-        if getattr(function, "__globals__", None) is vars(torch.utils._contextlib):
-            # A context manager as a decorator: the tracer sees any setting that it changes.
-            self.reads_grad_mode = True
-            self._pending.append(function.__wrapped__)
-            return
-        raise Untraceable(f"it uses {_describe(function)}, whose effect a graph would not repeat")
 
     def _visit_class(self, kind: type) -> None:
         if issubclass(kind, BaseException | enum.Enum):
@@ -267,13 +277,13 @@ class Audit:
                 self._add_namespace(vars(base), is_instance=False)
 
     def _add_namespace(self, namespace: Mapping[str, Any], *, is_instance: bool) -> None:
-        self._namespaces.append((namespace, is_instance))
-        self._read_named(namespace, is_instance, self._names)
+        self.namespaces.append((namespace, is_instance))
+        self._read_named(namespace, is_instance, self.names)
 
     def _add_names(self, names: set[str]) -> None:
-        if new := names - self._names:
-            self._names |= new
-            for namespace, is_instance in self._namespaces:
+        if new := names - self.names:
+            self.names |= new
+            for namespace, is_instance in self.namespaces:
                 self._read_named(namespace, is_instance, new)
 
     def _read_named(self, namespace: Mapping[str, Any], is_instance: bool, names: set[str]) -> None:
@@ -294,13 +304,38 @@ class Audit:
         self._pending.append(namespace.get(name))
 
 
-def is_math(value: Any) -> bool:
-    return isinstance(value, BuiltinFunctionType) and value.__self__ is math
+def _takes_numbers(value: Any) -> bool:
+    return isinstance(value, BuiltinFunctionType) and (
+        value.__self__ is math or value in _FACTORIES
+    )
 
 
 def is_wrapped(namespace: dict[str, Any], name: str) -> bool:
     """Tell whether `torch.fx.wrap` has asked for calls of a global to be kept as calls."""
     return (id(namespace), name) in torch.fx._symbolic_trace._wrapped_fns_to_patch
+
+
+def _refusal(value: Any) -> str | None:
+    """Say why a function or logger cannot be traced, whatever it calls, or else return None."""
+    if isinstance(value, logging.Logger):
+        return "it writes to a log"
+    if not isinstance(value, FunctionType | BuiltinFunctionType) or id(value) in _HARMLESS:
+        return None
+    if isinstance(value, FunctionType) and not _is_torchs(value):
+        obstacle = summarize_code(value.__code__).obstacle
+        return obstacle and f"{value.__qualname__} {obstacle}"
+    if (
+        value is torch.is_grad_enabled
+        or _is_known_function(value)
+        or _is_decorated_with_mode(value)
+    ):
+        return None
+    return f"it uses {_describe(value)}, whose effect a graph would not repeat"
+
+
+def _is_decorated_with_mode(function: Any) -> bool:
+    """Tell whether it wraps a function in a context manager such as `torch.no_grad()`."""
+    return type(function) is FunctionType and function.__globals__ is vars(torch.utils._contextlib)
 
 
 def _is_known_function(function: Any) -> bool:

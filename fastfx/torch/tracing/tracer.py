@@ -10,6 +10,7 @@ import dataclasses
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial, wraps
 from typing import Any
 
 import torch
@@ -22,12 +23,14 @@ from fastfx.torch.effects.functions import METADATA
 from fastfx.torch.effects.modules import is_intercepted, shallow_twin, stock_effect
 from fastfx.torch.tensors import SCALARS
 from fastfx.torch.tracing.audit import Audit, Untraceable, is_wrapped
+from fastfx.torch.tracing.stand_in import StandIn, original_of
 from fastfx.torch.tracing.symbol import Symbol
 from fastfx.torch.watching import ambient
 from fastfx.torch.watching.guard import Guard, Stamp
 
 _RUN_AT_ONCE = (torch.device, torch._C._set_grad_enabled)
 _SHAPE_METHODS = ("size", "dim", "numel", "__len__")
+_SIZING_METHODS = ("expand", "new_zeros", "new_ones", "new_empty")
 _NEVER_TENSORS = (list, tuple, dict, int, float, str)
 
 # Tracing stands in for `nn.Module.__call__` and some globals. Other threads pass straight through.
@@ -59,7 +62,8 @@ class Tracer(TorchFunctionMode):
         self._module, self._guard, self._called = module, guard, called
         self._paths = _paths(module)
         self._reads: dict[int, Any] = {}
-        self._calls_unseen_code = False
+        self._unseen = Audit(Guard(), is_traced=False)
+        self._refusal: str | None = None
         self._patches = ExitStack()
         self._thread = threading.get_ident()
 
@@ -76,7 +80,9 @@ class Tracer(TorchFunctionMode):
             finally:
                 if has_changed := not self._guard.holds():
                     self.audit.restore()
-        if has_changed or (self._calls_unseen_code and self.audit.may_change_containers):
+        if self._refusal:  # Even if a context manager has swallowed the exception.
+            raise Untraceable(self._refusal)
+        if has_changed or self._unseen.may_change_containers:
             raise Untraceable("it changes Python state")
 
     # Recording
@@ -150,7 +156,7 @@ class Tracer(TorchFunctionMode):
         """Record a call of Python code that is not traced."""
         if any(isinstance(value, list | dict) for value in (*args, *kwargs.values())):
             raise Untraceable("it passes a list or dict to code that cannot be traced")
-        self._calls_unseen_code = self.may_hide_none = True
+        self.may_hide_none = True
         return self.record(op, target, args, kwargs)
 
     # Calls of modules
@@ -170,6 +176,7 @@ class Tracer(TorchFunctionMode):
         path = self._paths.get(id(module))
         is_hooked = is_intercepted(module) and not _has_only_weight_norm(module)
         if path and (is_hooked or type(module) in self._called):
+            self._unseen.enter_whole(module)
             self._enter(self.audit.enter_whole, module)
             return self._record_unseen("call_module", path, args, kwargs)
         if path and not isinstance(module, nn.Sequential) and not stock_effect(module).unknown:
@@ -191,30 +198,50 @@ class Tracer(TorchFunctionMode):
 
     def _enter(self, audit: Callable[[nn.Module], None], module: nn.Module) -> None:
         audit(module)
+        for name in self.audit.names.intersection(_SIZING_METHODS).difference(vars(Tensor)):
+            self._patch_sizing_method(name)
         while self.audit.interceptions:
             namespace, name = self.audit.interceptions.pop()
             if name in namespace:
                 self._patches.callback(namespace.__setitem__, name, namespace[name])
             else:
                 self._patches.callback(namespace.pop, name, None)
-            function = namespace.get(name) or getattr(builtins, name)
-            namespace[name] = self._stand_in(function, is_wrapped(namespace, name))
+            original = original_of(namespace.get(name) or getattr(builtins, name))
+            is_kept = is_wrapped(namespace, name) and original is not len
+            handle = partial(self._call_kept if is_kept else self._call_builtin, original)
+            refusal = self.audit.refusals.get(id(original))
+            refuse = partial(self._refuse, refusal) if refusal else None
+            namespace[name] = StandIn(original, handle, refuse)
 
-    def _stand_in(self, function: Any, is_kept: bool) -> Callable[..., Any]:
-        def call(*args: Any, **kwargs: Any) -> Any:
-            if threading.get_ident() != self._thread:
-                return function(*args, **kwargs)
-            if is_kept and function is not len:
-                return self._record_unseen("call_function", function, args, kwargs)
-            if not any(type(value) is Symbol for value in args):
-                return function(*args, **kwargs)
-            if function is isinstance:
-                return _is_instance(*args)
-            if function is hasattr or function is getattr:
-                return _ask_attribute(function, *args)
-            return self.record("call_function", function, args, kwargs)
+    def _refuse(self, reason: str) -> None:
+        self._refusal = reason
+        raise Untraceable(reason)
 
-        return call
+    def _call_kept(self, function: Any, /, *args: Any, **kwargs: Any) -> Symbol:
+        self._unseen.enter_function(function)
+        return self._record_unseen("call_function", function, args, kwargs)
+
+    def _call_builtin(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if not any(type(value) is Symbol for value in args):
+            return function(*args, **kwargs)
+        if function is isinstance:
+            return _is_instance(*args)
+        if function is hasattr or function is getattr:
+            return _ask_attribute(function, *args)
+        return self.record("call_function", function, args, kwargs)
+
+    def _patch_sizing_method(self, name: str) -> None:
+        """PyTorch's parser refuses a symbol as the first of several sizes."""
+        usual = getattr(Tensor, name)
+
+        @wraps(usual)
+        def call(tensor: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+            if args and type(args[0]) is Symbol:
+                return self.record("call_method", name, (tensor, *args), kwargs)
+            return usual(tensor, *args, **kwargs)
+
+        self._patches.callback(delattr, Tensor, name)
+        setattr(Tensor, name, call)
 
 
 def _is_instance(symbol: Symbol, kinds: Any) -> bool:
