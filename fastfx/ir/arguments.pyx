@@ -28,9 +28,9 @@ cdef inline object new_empty(type cls):
     return (<PyTypeObject*>cls).tp_new(cls, <PyObject*>(), NULL)
 
 
-cdef inline object finished(container, bint all_scalars):
-    """An immutable container of scalars is in no cycle, so the collector need not walk it."""
-    if all_scalars:
+cdef inline object finished(Host host, container, bint all_scalars):
+    """Spare the collector a container that is in no cycle. torch's could be, by an attribute."""
+    if all_scalars and not host.exact:
         PyObject_GC_UnTrack(<PyObject*>container)
     return container
 
@@ -98,7 +98,7 @@ cdef object rebuild_list(Host host, items, Mapping mapping, context, int depth):
             PyList_Append(result, mapped)
         all_scalars &= is_scalar(mapped)
         i += 1
-    return items if result is None else finished(result, all_scalars)
+    return items if result is None else finished(host, result, all_scalars)
 
 
 cdef object rebuild_dict(Host host, items, Mapping mapping, context, int depth):
@@ -119,7 +119,7 @@ cdef object rebuild_dict(Host host, items, Mapping mapping, context, int depth):
         if result is not None:
             PyDict_SetItem(result, name, mapped)
         all_scalars &= is_scalar(name) and is_scalar(mapped)
-    return items if result is None else finished(result, all_scalars)
+    return items if result is None else finished(host, result, all_scalars)
 
 
 cdef object call_on_node(Host host, function, leaf):

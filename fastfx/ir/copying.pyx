@@ -26,7 +26,10 @@ from fastfx.ir.layout import Unusual
 @cython.final
 @cython.internal
 cdef class Copies:
-    """Maps nodes to their copies, faster than a dict, while nobody else sees the new graph."""
+    """Maps nodes to their copies, faster than a dict, while nobody else sees the new graph.
+
+    That graph has no hooks or insertion point, so nodes are appended and counted afterwards.
+    """
 
     cdef Positions originals
     cdef list copies
@@ -138,26 +141,27 @@ cdef object copy_mapped(Host host, graph, GraphState state, NodeBase node, copie
 cdef NodeBase copy_run(Host host, graph, NodeBase node, NodeBase root, copies, bint direct):
     """Copy the nodes after `node` that `copies` lacks. Stop at an output or the root: return it."""
     cdef GraphState state = state_or_none(host, graph) if direct else None
-    # Hooks and overrides are users' code, which should find the collector as they left it.
+    cdef Copies private = <Copies>copies if type(copies) is Copies else None
+    # Hooks and overrides are users' code, which should find the collector as they set it.
     cdef bint bulk = state is not None and state.current_owner() is None and begin_bulk()
     try:
         while True:
             node = next_live(host, as_node(host, node))
             if node is root:
                 break
-            if type(copies) is not Copies and node in copies:
+            if private is None and node in copies:
                 continue
             if opcode(as_node(host, node).op) == OUTPUT:
                 break
-            if type(copies) is Copies:
-                prefetch_position((<Copies>copies).originals, <PyObject*>node)
-                (<Copies>copies).add(node, copy_mapped(host, graph, state, node, copies))
-            else:
+            if private is None:
                 copies[node] = copy_mapped(host, graph, state, node, copies)
+            else:
+                prefetch_position(private.originals, <PyObject*>node)
+                private.add(node, copy_mapped(host, graph, state, node, copies))
             PyErr_CheckSignals()
-        if type(copies) is Copies and state is not None:
-            state.add_to_size((<Copies>copies).uncounted)
-            (<Copies>copies).uncounted = 0
+        if private is not None and private.uncounted:
+            state.add_to_size(private.uncounted)
+            private.uncounted = 0
     finally:
         end_bulk(bulk)
     return as_node(host, node)

@@ -128,7 +128,7 @@ cdef inline bint is_among_first(Inputs inputs, node) noexcept:
 
 
 cdef inline bint move_last(PyObject* users, user) noexcept:
-    """Reorder compact `users`, borrowed from its node, in place. False if that cannot be done."""
+    """Put `user` last, if it is among `users`. False if that field cannot be changed in place."""
     cdef Py_ssize_t i
     if type(<object>users) is not tuple or users.ob_refcnt > 1:
         return users == <PyObject*>user
@@ -174,7 +174,7 @@ cdef inline object without_user(tuple users, Py_ssize_t i):
     if len(users) == 2:
         return users[1 - i]
     if len(users) == 3:
-        return users[i == 0], users[1 + (i < 2)]
+        return users[1 if i == 0 else 0], users[1 if i == 2 else 2]
     return users[:i] + users[i + 1:]
 
 

@@ -20,6 +20,7 @@ from fastfx.ir.graph import Graph
 from fastfx.ir.signature import Signature
 from fastfx.passes.report import FoldReport
 from fastfx.torch import tensors
+from fastfx.torch.bodies import LiveBody
 from fastfx.torch.convert import to_fx
 from fastfx.torch.dialect import GRAPH_MODULES, TorchDialect, constant_names, runs_its_graph
 from fastfx.torch.options import Options
@@ -42,6 +43,7 @@ class Fold:
 
     Attributes:
         obstacle: Why the model has no graph, if so.
+        skipped: The names of the nodes that stay on request.
         is_idle: Whether the model's own `forward` may as well be called.
     """
 
@@ -56,18 +58,18 @@ class Fold:
         self._guards.append(Guard())
         dialect = WatchingDialect(captured.root, self._guards[-1])
         dialect.outputs_escape = escapes
-        scopes = Scopes(captured.graph, dialect, options.skip)
-        folding = options.fold(scopes.graph, dialect, keep_sources=True)
+        scopes = Scopes(captured.graph, dialect, options)
+        folding = scopes.fold(keep_sources=True)
         sources, watch_bytes = dialect.watch(folding)
 
         count = len(folding.values)
-        names = constant_names(captured.root, count + len(scopes))
-        self.root = captured.root
+        names = constant_names(captured.root, count + scopes.count)
+        self.root, self.skipped = captured.root, frozenset(scopes.skipped)
         self.graph = folding.remaining_graph(names[:count])
         bodies = scopes.close(self.graph, folding.report.stored)
         for node, name in zip(bodies, names[count:], strict=True):
             node.target = name
-        self.values = (*folding.values, *bodies.values())
+        self.values = (*folding.values, *map(LiveBody, bodies.values()))
         self.constants = dict(zip(names, self.values, strict=True))
         self.report = replace(folding.report, bytes_added=folding.report.bytes_added + watch_bytes)
         if self.obstacle:

@@ -103,8 +103,7 @@ class Folded:
         model, options = self._folder.model, self._folder.options
         skip = options.skip
         if skip and "<" in getattr(skip, "__qualname__", ""):  # Pickle cannot find it by name.
-            left = self.report.left
-            skip = _Named(frozenset(n.name for n in self.graph.nodes if n.name in left and skip(n)))
+            skip = _Named(self._folder.current().skipped)
         if isinstance(model, fx.GraphModule) and not has_own_call(type(model)):
             model = Call(*exact_reduction(model))
         pure = tuple(map(picklable_target, options.pure))

@@ -6,6 +6,7 @@ import copy
 import inspect
 import operator
 from collections.abc import Callable, Collection
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from torch.export import ExportedProgram
 from fastfx.errors import FastfxError
 from fastfx.ir.module import GraphModule, attribute, attribute_targets
 from fastfx.passes.folding import SIZE_LIMIT
+from fastfx.torch.bodies import Body
 from fastfx.torch.building import graph_module
 from fastfx.torch.convert import to_fx
 from fastfx.torch.dialect import GRAPH_MODULES, TorchDialect, constant_names, runs_its_graph
@@ -43,8 +45,8 @@ def freeze(
         return freeze_program(model, options, copy_weights=True)
     model, captured = _capture(unfolded(model))
     dialect = TorchDialect(captured.root, trainable=True)
-    scopes = Scopes(captured.graph, dialect, skip)
-    folding = options.fold(scopes.graph, dialect)
+    scopes = Scopes(captured.graph, dialect, options)
+    folding = scopes.fold()
     names = constant_names(captured.root, len(folding.values))
     graph = folding.remaining_graph(names)
     constants = dict(zip(names, map(_as_attribute, folding.values), strict=True))
@@ -156,4 +158,9 @@ def _as_attribute(value: Any) -> Any:
 
 def _copied(attributes: dict[str, Any]) -> dict[str, Any]:
     """Copy weights so that ties, shared storage and strides stay as they are."""
-    return copy.deepcopy(attributes, exact_copies(tensors_in(attributes)))
+    held = [list(v.attributes()) if isinstance(v, Body) else v for v in attributes.values()]
+    take = partial(copy.deepcopy, memo=exact_copies(tensors_in(held)))
+    return {
+        target: value.snapshot(take) if isinstance(value, Body) else take(value)
+        for target, value in attributes.items()
+    }

@@ -149,13 +149,6 @@ cdef inline dict graph_fields(graph):
     return fields_in(graph)
 
 
-cdef inline object owner_in(dict fields):
-    owner = <object>field(fields, "_owning_module", &owner_at)
-    if owner is MISSING:
-        raise Unusual
-    return owner
-
-
 cdef inline bint is_version_of(Original method, PyObject* function) noexcept:
     return function == <PyObject*>method.function or function == <PyObject*>method.replacement
 
@@ -169,7 +162,8 @@ cdef class TorchState(GraphState):
     cdef NameLog names_by_node
 
     cdef object current_owner(self):
-        return owner_in(self.fields)
+        owner = <object>field(self.fields, "_owning_module", &owner_at)
+        return self.graph._owning_module if owner is MISSING else owner
 
     cdef int insert(self, NodeBase node) except -1:
         self.names_by_node.add(node, node.name)
@@ -196,7 +190,6 @@ cdef class TorchState(GraphState):
 
 
 cdef TorchState new_state(graph, dict fields, dict names, used, counts, log, index):
-    owner_in(fields)
     if type(log) is dict:
         log = names["_obj_to_name"] = NameLog(log)
     if not (
@@ -207,7 +200,8 @@ cdef TorchState new_state(graph, dict fields, dict names, used, counts, log, ind
     cdef TorchState state = TorchState.__new__(TorchState)
     state.host, state.graph, state.fields, state.index = TORCH, graph, fields, index
     state.used_names, state.name_counts, state.names_by_node = used, counts, log
-    state.names_by_node.state = state
+    if getattr(fields.get("_root"), "graph", None) is graph:  # a shallow copy shares the log
+        state.names_by_node.state = state
     return state
 
 
@@ -234,7 +228,10 @@ cdef class TorchHost(Host):
         return new_state(graph, fields, names, used, counts, log, index)
 
     cdef object owner_of(self, graph):
-        return owner_in(graph_fields(graph))
+        owner = <object>field(graph_fields(graph), "_owning_module", &owner_at)
+        if owner is MISSING:
+            raise Unusual
+        return owner
 
     cdef NodeBase root_of(self, graph):
         return as_node(self, graph._root)

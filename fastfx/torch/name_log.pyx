@@ -41,6 +41,9 @@ cdef class NameLog:
     def __iter__(self):
         return iter(self.settled())
 
+    def __reversed__(self):
+        return reversed(self.settled())
+
     def __eq__(self, other):
         return self.settled() == other
 

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import fx, nn
 
-from fastfx.torch.effects.modules import HOOKS, is_input_check
+from fastfx.torch.effects.modules import HOOKS, is_input_check, shallow_twin
 
 _DERIVED = ("_graph", "_code", "_lineno_map", "_prologue_start", "meta")
 _HOOK_FLAGS = (
@@ -39,10 +39,7 @@ def exact_reduction(module: fx.GraphModule) -> tuple[Any, tuple[Any, ...], dict[
     """Return a `__reduce__` value that rebuilds the module as a plain GraphModule."""
     state = {name: value for name, value in vars(module).items() if name not in _DERIVED}
     state = _without_input_checks(state)
-    state["_modules"] = {
-        name: Call(*exact_reduction(child)) if _is_plain_graph_module(child) else child
-        for name, child in state["_modules"].items()
-    }
+    state["_modules"] = _exact_children(state["_modules"])
     return fx.GraphModule, (Call(nn.Module, (), state), graph_call(module.graph)), state
 
 
@@ -71,6 +68,18 @@ def graph_call(graph: fx.Graph) -> Call:
         steps[node] = Call(fx.Graph.create_node, (empty, node.op, target, args, kwargs, node.name))
     set_codegen = Call(fx.Graph.set_codegen, (empty, graph._codegen))
     return Call(operator.getitem, ([empty, set_codegen, *steps.values()], 0))
+
+
+def _exact_children(children: dict[str, Any]) -> dict[str, Any]:
+    exact = dict(children)
+    for name, child in children.items():
+        if _is_plain_graph_module(child):
+            exact[name] = Call(*exact_reduction(child))
+        elif child is not None and not isinstance(child, fx.GraphModule):
+            below = _exact_children(child._modules)
+            if any(below[key] is not each for key, each in child._modules.items()):
+                exact[name] = shallow_twin(child, _modules=below)
+    return exact
 
 
 def _is_plain_graph_module(module: Any) -> bool:

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch._higher_order_ops.wrap import wrap_with_set_grad_enabled
 from torch.export import ExportedProgram, ExportGraphSignature
 from torch.export.graph_signature import InputKind, InputSpec, OutputKind, TensorArgument
 from torch.export.pt2_archive._package import load_pt2
@@ -65,10 +66,10 @@ def freeze_program(program: ExportedProgram, options: Options, *, copy_weights: 
     named = _preserved_names(program)
     skip = options.skip
     options = replace(options, skip=lambda node: node.name in named or bool(skip and skip(node)))
-    scopes = Scopes(program.graph, dialect, options.skip, weights=lifted)
+    scopes = Scopes(program.graph, dialect, options, weights=lifted)
     copies = zip(scopes.graph.find_nodes(op="placeholder"), placeholders, strict=True)
     dialect.lifted = {node: lifted[original] for node, original in copies if original in lifted}
-    folding = options.fold(scopes.graph, dialect)
+    folding = scopes.fold()
 
     names = unused_names(weights, len(folding.values))
     remaining = folding.remaining_graph(names)
@@ -82,7 +83,7 @@ def freeze_program(program: ExportedProgram, options: Options, *, copy_weights: 
         weights = {name: memo.get(id(value), value) for name, value in weights.items()}
     module = graph_module(program.graph_module, graph)
     for node, body in bodies.items():
-        module.set_submodule(node.target, body)
+        module.set_submodule(node.target, body.snapshot(lambda value: value))
     module.meta.update(program.graph_module.meta)
     frozen = program._update(
         module,
@@ -93,7 +94,7 @@ def freeze_program(program: ExportedProgram, options: Options, *, copy_weights: 
         constants={name: value for name, value in weights.items() if name in program.constants},
     )
     unsized = {node.name for node in scopes.graph.nodes if "unbacked_bindings" in node.meta}
-    reasons = dict.fromkeys(named, "a preserved module's signature names it")
+    reasons = dict.fromkeys(named, "unflattening a preserved module needs it")
     reasons |= dict.fromkeys(unsized, "the program's symbolic sizes refer to its result")
     left = {name: reasons.get(name, reason) for name, reason in folding.report.left.items()}
     vars(frozen)["report"] = replace(folding.report, left=left)
@@ -146,7 +147,11 @@ def _new_inputs(
 
 def _preserved_names(program: ExportedProgram) -> set[str]:
     signatures = [entry.signature for entry in program.module_call_graph if entry.signature]
-    return {spec.name for each in signatures for spec in (*each.inputs, *each.outputs)}
+    names = {spec.name for each in signatures for spec in (*each.inputs, *each.outputs)}
+    if len(signatures) > 1:  # The first is the program's own. A region may hold the others' nodes.
+        regions = program.graph.find_nodes(op="call_function", target=wrap_with_set_grad_enabled)
+        names.update(node.name for node in regions)
+    return names
 
 
 def _load(path: str | os.PathLike[str]) -> tuple[ExportedProgram, dict[str, Any]]:

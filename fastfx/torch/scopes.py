@@ -8,23 +8,27 @@ constants as arguments.
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Collection
-from dataclasses import dataclass, field
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from typing import Any
 
+import torch
 from torch import fx
 from torch._higher_order_ops.wrap import wrap_with_set_grad_enabled
 
 from fastfx.ir.graph import Graph
 from fastfx.ir.node import Node, map_arg
-from fastfx.torch.building import graph_module
+from fastfx.passes.folding import Folding
+from fastfx.torch.bodies import Body
 from fastfx.torch.convert import from_fx, to_fx
 from fastfx.torch.dialect import COMPUTED, TorchDialect, runs_its_graph
 from fastfx.torch.effects.functions import end_of_scope
 from fastfx.torch.effects.modules import is_intercepted
+from fastfx.torch.options import Options
 
 _NAMING = ("get_attr", "call_module")
+_GRAD_SWITCHES = (wrap_with_set_grad_enabled, torch._C._set_grad_enabled)
 
 
 @dataclass
@@ -47,6 +51,11 @@ class _Scope:
     end: str = ""
     members: list[str] = field(default_factory=list)
 
+    @property
+    def is_region(self) -> bool:
+        """A region's call has `False` and the node that reads the body before its operands."""
+        return self.call.op == "call_function"
+
 
 class Scopes:
     """Opens the calls that read both constants and inputs. One on constants alone folds whole.
@@ -55,39 +64,45 @@ class Scopes:
 
     Attributes:
         graph: The graph to fold. It is the given one if no call is opened, and otherwise a copy.
+        count: How many bodies `close` gives.
+        skipped: The names of the original nodes for which `skip` has been true.
     """
 
     def __init__(
         self,
         graph: Any,
         dialect: TorchDialect,
-        skip: Callable[[Any], bool] | None,
+        options: Options,
         weights: Collection[fx.Node] = (),
     ) -> None:
         self.graph = graph
-        self._dialect, self._skip = dialect, skip
+        self.skipped: set[str] = set()
+        self._dialect, self._options = dialect, options
+        self._originals: dict[fx.Node, fx.Node] = {}
         self._scopes: list[_Scope] = []
         self._without_grad: set[str] = set()
         if isinstance(graph, fx.Graph) and self._may_nest(graph):
             inputs = set(graph.find_nodes(op="placeholder")).difference(weights)
             self._scopes, _ = self._survey(graph, "", inputs)
+        self.count = len(self._scopes)
         if self._scopes:
             self.graph = to_fx(from_fx(graph))
             copies = dict(zip(graph.nodes, self.graph.nodes, strict=True))
+            self._originals = {copy: node for node, copy in copies.items()}
             for scope in self._scopes:
                 self._open(scope, copies, without_grad=False)
-            self.graph.owning_module = graph.owning_module
 
-    def __len__(self) -> int:
-        """Return how many bodies `close` gives."""
-        return len(self._scopes)
+    def fold(self, **settings: Any) -> Folding:
+        """Fold `graph`. The user's `skip` sees the nodes of the user's own graphs."""
+        options = replace(self._options, skip=self._options.skip and self._skips)
+        return options.fold(self.graph, self._dialect, **settings)
 
     def passes_gradients(self, source: Any) -> bool:
         """Tell whether anything outside a `no_grad` region reads a source of `graph`."""
         readers = [source] if source.op == "call_module" else source.users
         return not self._without_grad or any(n.name not in self._without_grad for n in readers)
 
-    def close(self, folded: Graph, stored: Collection[str]) -> dict[Node, fx.GraphModule]:
+    def close(self, folded: Graph, stored: Collection[str]) -> dict[Node, Body]:
         """Restore the calls in a folded copy of `graph`, whose constants are the `stored` nodes.
 
         Return the new bodies, by the node whose target should now lead to each.
@@ -98,6 +113,13 @@ class Scopes:
         for name in stored:
             del nodes[name]
         return dict(_close(scope, nodes) for scope in self._scopes)
+
+    def _skips(self, node: Any) -> bool:
+        node = self._originals.get(node, node)
+        if self._options.skip is None or not self._options.skip(node):
+            return False
+        self.skipped.add(node.name)
+        return True
 
     def _may_nest(self, graph: fx.Graph) -> bool:
         modules = [self._dialect.attribute(n.target) for n in graph.find_nodes(op="call_module")]
@@ -141,7 +163,7 @@ class Scopes:
         if holder.target not in private or not self._is_replaceable(module, path):
             return None
         operands = _bind(module.graph, args, call.kwargs)
-        if operands is None or (self._skip is not None and self._skip(call)):
+        if operands is None or self._skips(call):
             return None
         return _Scope(call, path, module, operands)
 
@@ -161,32 +183,32 @@ class Scopes:
     def _open(self, scope: _Scope, outside: dict[Any, Any], *, without_grad: bool) -> None:
         """`outside` maps the nodes of the calling graph to their copies in `graph`."""
         call = outside[scope.call]
-        is_region = call.op == "call_function"
-        without_grad |= is_region
+        without_grad |= scope.is_region and not _switches_grad_mode(scope.module)
         copies = {inside: outside[given] for inside, given in scope.operands.items()}
         with self.graph.inserting_before(call):
             result = self.graph.graph_copy(scope.module.graph, copies)
-        members = [copy for node, copy in copies.items() if node not in scope.operands]
+        members = {copy: node for node, copy in copies.items() if node not in scope.operands}
+        self._originals |= members
         for node in members:
             if node.op in _NAMING:
                 node.target = f"{scope.path}.{node.target}"
         scope.end, scope.members = call.name, [node.name for node in members]
         if without_grad:
             self._without_grad.update(scope.members)
-        call.op, call.target = "call_function", end_of_scope
-        call.args, call.kwargs = (result, *call.args[: 2 * is_region]), {}
+        call.args = (result, call.args[1]) if scope.is_region else (result,)
+        call.op, call.target, call.kwargs = "call_function", end_of_scope, {}
         for inner in scope.inner:
             self._open(inner, copies, without_grad=without_grad)
 
 
-def _close(scope: _Scope, nodes: dict[str, Node]) -> tuple[Node, fx.GraphModule]:
+def _close(scope: _Scope, nodes: dict[str, Node]) -> tuple[Node, Body]:
     """Move a scope's nodes to a new body. Return the node that names the body, and the body."""
     replaced = [_close(inner, nodes) for inner in scope.inner]
     call, members = nodes[scope.end], [nodes[name] for name in scope.members if name in nodes]
-    result, *region = call.args
-    inside = set(members)
+    result, holder = call.args[0], call.args[1] if scope.is_region else call
+    inside = {*members, holder}
     read = (source for node in (*members, call) for source in node.all_input_nodes)
-    operands = [node for node in dict.fromkeys(read) if node not in inside and node not in region]
+    operands = [node for node in dict.fromkeys(read) if node not in inside]
 
     graph, copies = Graph(), {}
     for node in operands:
@@ -198,18 +220,19 @@ def _close(scope: _Scope, nodes: dict[str, Node]) -> tuple[Node, fx.GraphModule]
         if node.op in _NAMING:
             copies[node].target = node.target.removeprefix(f"{scope.path}.")
     graph.output(map_arg(result, copies.__getitem__))
-    body = graph_module(scope.module, to_fx(graph), type(scope.module).__name__)
-    for holder, inner_body in replaced:
-        body.set_submodule(copies[holder].target, inner_body)
 
-    call.args = (*region, *operands)
+    if scope.is_region:
+        call.target, call.args = wrap_with_set_grad_enabled, (False, holder, *operands)
+    else:
+        call.op, call.target, call.args = "call_module", scope.path, tuple(operands)
     for node in reversed(members):
         node.graph.erase_node(node)
-    if region:
-        call.target = wrap_with_set_grad_enabled
-        return region[1], body
-    call.op, call.target = "call_module", scope.path
-    return call, body
+    return holder, Body(graph, scope.module, {copies[n].target: body for n, body in replaced})
+
+
+def _switches_grad_mode(module: fx.GraphModule) -> bool:
+    graphs = [each.graph for each in module.modules() if isinstance(each, fx.GraphModule)]
+    return any(g.find_nodes(op="call_function", target=f) for g in graphs for f in _GRAD_SWITCHES)
 
 
 def _bind(body: fx.Graph, args: Any, kwargs: Any) -> dict[fx.Node, fx.Node] | None:

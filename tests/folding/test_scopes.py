@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch import fx, nn
 from torch._higher_order_ops.wrap import wrap_with_set_grad_enabled
+from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.fx.passes.split_module import split_module
 
 import fastfx
@@ -63,6 +64,7 @@ def test_a_no_grad_forward_folds_in_either_grad_mode(fold, grad):
             assert_same(module(x), original(x))
             assert "exp" not in operators_run(module, x)
             assert torch.is_grad_enabled() == grad
+    assert folded.report is folded.report  # The fold is not stale from birth.
 
 
 def test_a_frozen_program_keeps_its_region_through_saving_and_decomposing():
@@ -143,9 +145,70 @@ def test_freezing_keeps_a_nested_module_under_its_name():
     assert_same(history(saved_and_loaded(frozen), X), history(original, X))
 
 
-def test_a_skipped_call_is_not_opened():
-    folded = fastfx.fold_constants(outer_model(), skip=lambda node: node.target == "layers.0")
-    assert not folded.report.folded
+@torch.no_grad()
+def test_a_nested_module_is_read_as_it_is_when_the_call_gets_there():
+    def make():
+        inner = model(lambda self, x: x * self.scale + torch.ones(4).exp(), scale=torch.ones(4))
+        inner = captured("make_fx", inner, X)
+        outer = model(lambda m, x: m.inner(m.first(x)), inner=inner, first=nn.Tanh())
+        outer = captured("symbolic", outer)
+        name = next(outer.inner.named_buffers())[0]
+        outer.first.register_forward_hook(lambda _, __, y: setattr(outer.inner, name, y.amax(0)))
+        return outer
+
+    assert "exp" in check_fold(make, X).report.folded
+
+
+@torch.no_grad()
+def test_a_lazy_nested_module_is_followed_when_recompiled():
+    original = outer_model()
+    eager = original.get_submodule("layers.0")
+    original.set_submodule("layers.0", lazy := _LazyGraphModule(eager, eager.graph))
+    folded = fastfx.fold_constants(original)
+    lazy.graph.find_nodes(op="call_method", target="sin")[0].target = "cos"
+    lazy.recompile()
+    assert_same(folded(X), original(X))
+
+
+def test_a_region_that_turns_gradients_on_again_passes_them():
+    def region(enabled, body, prepare):
+        graph = fx.Graph()
+        x, w = graph.placeholder("x"), prepare(graph)
+        args = (enabled, graph.get_attr("body"), x, w)
+        graph.output(graph.call_function(wrap_with_set_grad_enabled, args))
+        return fx.GraphModule({"body": body, "w": nn.Parameter(X.clone())}, graph)
+
+    product = fx.symbolic_trace(lambda x, w: x @ w)
+    middle = region(True, product, lambda g: g.call_method("float", (g.placeholder("w"),)))
+    original = region(False, middle, lambda g: g.get_attr("w"))
+    modules = (fastfx.fold_constants(original), original)
+    assert_same(*(torch.autograd.grad(module(X).sum(), original.w) for module in modules))
+
+
+def test_a_preserved_module_in_a_region_can_still_be_unflattened():
+    forward = torch.no_grad()(lambda self, x: self.sub(x) + 1)
+    original = model(forward, sub=model(lambda self, x: x * self.w.exp(), w=weight(4, 4)))
+    exported = torch.export.export(original, (X,), preserve_module_call_signature=("sub",))
+    assert_same(torch.export.unflatten(fastfx.freeze(exported))(X), original(X))
+
+
+def test_a_frozen_module_in_a_container_is_saved_exactly():
+    def forward(self, x):
+        return x * self.w.exp() + self.steps.add_(1)
+
+    inner = captured("symbolic", model(forward, w=weight(4, 4), steps=torch.zeros(1)))
+    original = captured("symbolic", model(lambda m, x: m.all[0](x), all=nn.ModuleList([inner])))
+    loaded = saved_and_loaded(fastfx.freeze(original))
+    assert_same(history(loaded, X), history(original, X))
+
+
+@pytest.mark.parametrize(("target", "folds"), [("layers.0", set()), ("exp", {"sin"})])
+def test_skip_sees_the_users_own_nodes_and_is_saved(target, folds):
+    original = outer_model()
+    nodes = [*original.graph.nodes, *original.get_submodule("layers.0").graph.nodes]
+    kept = {node for node in nodes if node.target == target}
+    folded = fastfx.fold_constants(original, skip=lambda node: node in kept)
+    assert set(folded.report.folded) == set(saved_and_loaded(folded).report.folded) == folds
 
 
 def nested_program(seed, depth):

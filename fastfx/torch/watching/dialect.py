@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from torch import Tensor, nn
+from torch.fx._lazy_graph_module import _LazyGraphModule
 
 from fastfx.passes.folding import Folding
 from fastfx.passes.operators import words
@@ -45,6 +46,9 @@ class WatchingDialect(TorchDialect):
         return super().memory_keys(tensor)
 
     def rely_on_module(self, module: Any) -> None:
+        if isinstance(module, _LazyGraphModule):  # Its `recompile` changes only its class.
+            module.real_recompile()
+            self.guard.hold(vars(type(module)), "forward")
         self.guard.hold_all(vars(module))
         if isinstance(module, nn.Module):
             self.guard.hold_attribute(module, "__class__")
