@@ -59,7 +59,9 @@ def describe(gm):
         )
         for node in gm.graph.nodes
     ]
-    return gm.code, gm.print_readable(print_output=False, include_stride=True), nodes
+    readable = gm.print_readable(print_output=False, include_stride=True)
+    # In torch 2.14 stack traces name generated files, which are numbered through the process.
+    return gm.code, *(re.sub(r"(<eval_with_key>)\.\d+", r"\1", str(x)) for x in (readable, nodes))
 
 
 def load(file):
