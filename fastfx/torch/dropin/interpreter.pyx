@@ -21,8 +21,11 @@ from cpython.object cimport PyObject
 from fastfx.ir.arguments cimport is_scalar
 from fastfx.ir.layout cimport Host, NodeBase, host_of_graph, is_whole, prefetch_ahead
 from fastfx.ir.memory cimport begin_bulk, end_bulk
+from fastfx.ir.positions cimport Positions, position_in
+from fastfx.ir.uses cimport visit_inputs
 from fastfx.torch.dropin.originals cimport Guard, Original, original
 
+cdef object LOG = upstream.log, DEBUG = logging.DEBUG
 cdef object Node = fx.Node
 cdef object ImmutableDict = fx.immutable_collections.immutable_dict
 cdef Original INIT = original("torch.fx.interpreter:Interpreter.__init__")
@@ -44,21 +47,34 @@ def init(self, module, garbage_collect_values=True, graph=None):
         self.user_to_last_uses = last_uses(self.graph)
 
 
+cdef int collect(Host host, found, node) except -1:
+    (<list>found).append(node)
+    return 0
+
+
 cdef dict last_uses(graph):
     """For each node, the values that nothing after it reads."""
     cdef dict dying = {}
-    cdef set seen = set()
+    cdef Positions seen = Positions()
+    cdef Host host = host_of_graph(graph)
+    cdef list found = []
     cdef bint bulk = begin_bulk()
     try:
         for node in reversed(graph.nodes):
             PyErr_CheckSignals()
+            if host is not None and type(node) is host.node_type and is_whole(node):
+                prefetch_ahead(host, <PyObject*>(<NodeBase>node)._prev, 0)
+                visit_inputs(host, <NodeBase>node, collect, found)
+            else:
+                found += node._input_nodes
             values = None
-            for value in node.all_input_nodes:
-                if value not in seen:
-                    seen.add(value)
+            for value in found:
+                if position_in(seen, value) < 0:
+                    seen.append(value)
                     if values is None:
                         values = dying[node] = []
                     values.append(value)
+            del found[:]
     finally:
         end_bulk(bulk)
     return dying
@@ -115,8 +131,13 @@ cdef explain(interpreter, node, error):
     RUN.hand_over()(replay, enable_io_processing=False)
 
 
+cdef inline bint is_logging() except -1:
+    """A logger remembers its answers until a level changes, and reading them is quicker."""
+    return LOG._cache.get(DEBUG) is not False and LOG.isEnabledFor(DEBUG)
+
+
 def run_node(self, n):
-    if upstream.log.isEnabledFor(logging.DEBUG) or not PLAIN_STEPS.holds(self):
+    if is_logging() or not PLAIN_STEPS.holds(self):
         return RUN_NODE.hand_over()(self, n)
     if context.should_preserve_node_meta:
         with context.set_current_meta(n, f"Interpreter_{self.__class__.__name__}"):
