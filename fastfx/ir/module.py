@@ -7,7 +7,7 @@ import functools
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from fastfx.errors import FastfxError
+from fastfx.formats import check_format
 from fastfx.ir.executor import Executor
 from fastfx.ir.graph import Graph
 
@@ -82,8 +82,7 @@ class GraphModule:
         return _FORMAT, self._graph, attributes
 
     def __setstate__(self, state: tuple[int, Graph, dict[str, Any]]) -> None:
-        if state[0] != _FORMAT:
-            raise FastfxError(f"this GraphModule has format {state[0]}; fastfx reads {_FORMAT}")
+        check_format("GraphModule", state[0], _FORMAT)
         vars(self).update(state[2])
         self._graph, state[1].owning_module = state[1], self
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from fastfx.errors import FastfxError
+from fastfx.formats import check_format
 from fastfx.ir.executor import Executor
 from fastfx.ir.graph import Graph
 from fastfx.ir.module import GraphModule, attribute, attribute_targets
@@ -129,8 +129,7 @@ class FoldedModule:
         return _FORMAT, self._source, *self._options
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        if state[0] != _FORMAT:
-            raise FastfxError(f"this FoldedModule has format {state[0]}; fastfx reads {_FORMAT}")
+        check_format("FoldedModule", state[0], _FORMAT)
         FoldedModule.__init__(self, *state[1:])
 
 

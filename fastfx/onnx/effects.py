@@ -7,29 +7,25 @@ from functools import lru_cache
 from fastfx.onnx import kernels
 from fastfx.onnx.operators import Operator
 from fastfx.passes.dialect import Effect
+from fastfx.passes.operators import words
 
-
-def _names(text: str) -> frozenset[str]:
-    return frozenset(text.split())
-
-
-RANDOM = _names("""
+RANDOM = words("""
     Bernoulli Multinomial RandomNormal RandomNormalLike RandomUniform RandomUniformLike
 """)
 
 # Back ends match these node by node to pick integer kernels, so they are not merged either.
-QUANTIZATION = _names("DequantizeLinear DequantizePacked DynamicQuantizeLinear QuantizeLinear")
+QUANTIZATION = words("DequantizeLinear DequantizePacked DynamicQuantizeLinear QuantizeLinear")
 
 # Merging two outputs takes an Identity, which older opsets lack for sequences and optionals.
-CONTAINERS = _names("""
+CONTAINERS = words("""
     Optional OptionalGetElement SequenceConstruct SequenceEmpty SequenceErase SequenceInsert
     SplitToSequence
 """)
 
-CONTROL_FLOW = _names("If Loop Scan SequenceMap")
+CONTROL_FLOW = words("If Loop Scan SequenceMap")
 
 # The standard operators that are pure but have no kernel: they are removed if unused, and merged.
-PURE = _names("""
+PURE = words("""
     AffineGrid Attention BlackmanWindow CausalConvWithState Col2Im ConcatFromSequence
     ConvInteger ConvTranspose DFT DeformConv GRU GlobalLpPool GridSample GroupNormalization
     GroupedMatMul HammingWindow HannWindow ImageDecoder LRN LSTM LinearAttention LpPool
@@ -40,8 +36,8 @@ PURE = _names("""
 """)
 
 # These may be constant on what is known of shapes alone: see `shapes`.
-MEASURES = _names("Shape Size")
-PICKS = _names("Cast Concat Gather Identity Reshape Slice Split Squeeze Unsqueeze")
+MEASURES = words("Shape Size")
+PICKS = words("Cast Concat Gather Identity Reshape Slice Split Squeeze Unsqueeze")
 
 TRAINING_DROPOUT = Effect(stays=True, unfoldable="it may be in training mode, which is random")
 

@@ -6,14 +6,13 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from fastfx.errors import FastfxError
+from fastfx.formats import Versioned
 
-_FORMAT = 1
 _REASONS_SHOWN = 20
 
 
 @dataclass(frozen=True)
-class Report:
+class Report(Versioned):
     """What a fold changed. Each pair is (before, after), and counts cover every depth.
 
     Attributes:
@@ -26,6 +25,8 @@ class Report:
         notes: What else kept the fold from going as far as it might.
         difference: The largest that the check found in any output, if there was a check.
     """
+
+    _FORMAT = 1
 
     operators: dict[str, tuple[int, int]]
     initializers: tuple[int, int]
@@ -78,15 +79,6 @@ class Report:
         if len(groups) > _REASONS_SHOWN:
             lines.append(f"  and {len(groups) - _REASONS_SHOWN:,} more reasons: --json lists all")
         return lines
-
-    def __getstate__(self) -> tuple[int, dict[str, Any]]:
-        return _FORMAT, self.__dict__
-
-    def __setstate__(self, state: tuple[int, dict[str, Any]]) -> None:
-        version, fields = state
-        if version != _FORMAT:
-            raise FastfxError(f"this Report has format {version}; fastfx reads {_FORMAT}")
-        self.__dict__.update(fields)
 
 
 def _printable(text: str) -> str:

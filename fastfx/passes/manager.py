@@ -10,13 +10,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from fastfx.errors import FastfxError
+from fastfx.formats import Versioned
 from fastfx.ir.flow import Flow
 from fastfx.passes.comparison import Numbers
 from fastfx.passes.subject import Subject
 
 Pass = Callable[[Any], Any]
-
-_FORMAT = 1
 
 
 class PassError(FastfxError, RuntimeError):
@@ -36,7 +35,7 @@ class PassRun:
 
 
 @dataclass
-class PassReport:
+class PassReport(Versioned):
     """What a pass manager did. It is true if anything changed, and prints as a table.
 
     Attributes:
@@ -44,6 +43,8 @@ class PassReport:
         runs: Each run of each pass, in order.
         converged: Whether the last round changed nothing.
     """
+
+    _FORMAT = 1
 
     subject: Any = field(repr=False)
     runs: list[PassRun] = field(default_factory=list)
@@ -66,15 +67,6 @@ class PassReport:
             for run in self.runs
         ]
         return "\n".join(lines)
-
-    def __getstate__(self) -> tuple[int, dict[str, Any]]:
-        return _FORMAT, self.__dict__
-
-    def __setstate__(self, state: tuple[int, dict[str, Any]]) -> None:
-        version, fields = state
-        if version != _FORMAT:
-            raise FastfxError(f"this PassReport has format {version}; fastfx reads {_FORMAT}")
-        self.__dict__.update(fields)
 
 
 class PassManager:

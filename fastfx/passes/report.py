@@ -4,16 +4,14 @@ from __future__ import annotations
 
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import Any
 
-from fastfx.errors import FastfxError
+from fastfx.formats import Versioned
 
-_FORMAT = 1
 _REASONS_SHOWN = 12
 
 
 @dataclass(frozen=True)
-class FoldReport:
+class FoldReport(Versioned):
     """What was folded, what that cost, and why other nodes were left. Nodes go by name.
 
     Attributes:
@@ -24,6 +22,8 @@ class FoldReport:
         bytes_freed: The memory of the weights that were dropped.
         left: The reason for each node that stays although its inputs are constant.
     """
+
+    _FORMAT = 1
 
     folded: tuple[str, ...] = ()
     stored: tuple[str, ...] = ()
@@ -46,12 +46,3 @@ class FoldReport:
         if len(counts) > _REASONS_SHOWN:
             lines.append(f"  and {len(counts) - _REASONS_SHOWN:,} more reasons, in .left")
         return "\n".join(lines)
-
-    def __getstate__(self) -> tuple[int, dict[str, Any]]:
-        return _FORMAT, self.__dict__
-
-    def __setstate__(self, state: tuple[int, dict[str, Any]]) -> None:
-        version, fields = state
-        if version != _FORMAT:
-            raise FastfxError(f"this FoldReport has format {version}; fastfx reads {_FORMAT}")
-        self.__dict__.update(fields)

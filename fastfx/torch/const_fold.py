@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, fx, nn
 from torch.nn.utils.parametrize import type_before_parametrizations
 
-from fastfx.errors import FastfxError
+from fastfx.formats import check_format
 from fastfx.ir.module import attribute, attribute_targets
 from fastfx.passes.dialect import UNKNOWN, Effect
 from fastfx.passes.report import FoldReport
@@ -296,6 +296,5 @@ def _rebuild(root: Any, graph: fx.Graph, const_graph: fx.Graph | None) -> Folded
 
 
 def _restore(version: int, *parts: Any) -> FoldedGraphModule:
-    if version != _FORMAT:
-        raise FastfxError(f"this FoldedGraphModule has format {version}; fastfx reads {_FORMAT}")
+    check_format("FoldedGraphModule", version, _FORMAT)
     return _rebuild(*parts)

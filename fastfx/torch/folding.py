@@ -13,7 +13,7 @@ import torch
 from torch import fx, nn
 from torch.nn.utils.parametrize import is_parametrized
 
-from fastfx.errors import FastfxError
+from fastfx.formats import check_format
 from fastfx.ir.graph import Graph
 from fastfx.ir.module import GraphModule
 from fastfx.passes.folding import SIZE_LIMIT
@@ -206,6 +206,5 @@ def _set_graph_modules_class(folded: FoldedModule, kind: type) -> None:
 
 
 def _restore(version: int, model: Any, *options: Any) -> Any:
-    if version != _FORMAT:
-        raise FastfxError(f"this folded module has format {version}; fastfx reads {_FORMAT}")
+    check_format("folded module", version, _FORMAT)
     return _wrap(model, Options(*options))

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import fastfx
+from fastfx.formats import Versioned
 
 GRAPH = {
     *("ir.graph.Graph", "ir.source.CodeGen", "ir.module.Attributes", "ir.module.GraphModule"),
@@ -65,8 +66,9 @@ def test_old_and_new_pickles_name_the_same_paths(kind):
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_newer_format_is_refused_by_name(kind, monkeypatch):
     value = load(kind)
+    owner = type(value) if isinstance(value, Versioned) else sys.modules[f"fastfx.{KINDS[kind][1]}"]
     with monkeypatch.context() as patch:
-        patch.setattr(sys.modules[f"fastfx.{KINDS[kind][1]}"], "_FORMAT", 99)
+        patch.setattr(owner, "_FORMAT", 99)
         newer = pickle.dumps(value)
     with pytest.raises(fastfx.FastfxError, match="format 99"):
         pickle.loads(newer)
