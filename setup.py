@@ -2,9 +2,13 @@
 
 import os
 import sys
+import sysconfig
 
 from Cython.Build import cythonize
 from setuptools import Extension, setup
+
+if sysconfig.get_config_var("Py_GIL_DISABLED"):
+    sys.exit("fastfx needs the GIL: install it with a Python that is not a free-threaded build")
 
 DIRECTIVES = {
     "language_level": 3,

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 
 from fastfx import __version__
-from fastfx.commands import fold, run, status
+from fastfx.commands import fold, run, simplify, status
 from fastfx.errors import FastfxError
 
 _INTERRUPTED = 130
@@ -17,7 +17,7 @@ def build_parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"fastfx {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for module in (fold, run, status):
+    for module in (simplify, fold, run, status):
         description = module.__doc__ or ""
         command = commands.add_parser(
             module.__name__.rpartition(".")[2],

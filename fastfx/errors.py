@@ -12,6 +12,10 @@ class GraphError(FastfxError, RuntimeError):
     """A graph is malformed, or an edit would make it so."""
 
 
+class VerificationError(FastfxError):
+    """Under `install(verify=True)`, a fast path and PyTorch's own code gave different results."""
+
+
 class MissingExtraError(FastfxError, ImportError):
     """An optional dependency is needed and is not installed."""
 

@@ -8,7 +8,7 @@ from fastfx.errors import FastfxError
 def check_format(what: str, stored: Any, known: int) -> None:
     """Refuse a pickle whose layout this release does not know."""
     if stored != known:
-        raise FastfxError(f"this {what} has format {stored}; fastfx reads {known}")
+        raise FastfxError(f"this {what} has format {stored}; fastfx reads {known}: upgrade it")
 
 
 class Versioned:

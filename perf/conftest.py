@@ -1,4 +1,4 @@
-"""The `race` fixture: fastfx and a peer do the same work, in turn, in one run."""
+"""The `race` fixture: fastfx and a peer take turns at one task, in one run."""
 
 import contextlib
 import gc
@@ -23,7 +23,18 @@ def _settled():
 
 
 @pytest.fixture
-def race(benchmark):
+def record(benchmark):
+    """Add a row to the results: its `label`, `peer`, `peer_seconds`, `seconds` and any more."""
+
+    def add(**row):
+        benchmark.extra_info.update(row)
+        _ROWS.append(benchmark.extra_info)
+
+    return add
+
+
+@pytest.fixture
+def race(benchmark, record):
     """Time both sides, check that they agree, and return the peer's best time over fastfx's.
 
     A set-up builds its input untimed and returns the work to time. Without `our_setup`, fastfx's
@@ -60,9 +71,7 @@ def race(benchmark):
         if benchmark.disabled:
             return None
         ours, theirs = benchmark.stats.stats.min, min(peer_times)
-        row = {"label": label, "peer": peer_name, "peer_seconds": theirs, "seconds": ours}
-        benchmark.extra_info.update(row)
-        _ROWS.append(benchmark.extra_info)
+        record(label=label, peer=peer_name, peer_seconds=theirs, seconds=ours)
         return theirs / ours
 
     return run
@@ -73,5 +82,5 @@ def pytest_terminal_summary(terminalreporter):
         terminalreporter.section("ratios")
     for row in _ROWS:
         terminalreporter.write_line(
-            f"{row['label']:50}{row['peer_seconds'] / row['seconds']:9.2f}x  {row['peer']}"
+            f"{row['label']:64}{row['peer_seconds'] / row['seconds']:9.2f}x  {row['peer']}"
         )

@@ -6,6 +6,8 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
+BERT_FEEDS = {"ids": np.arange(24).reshape(2, 12), "mask": np.ones((2, 12), np.int64)}
+
 
 def save_bert(path: Path) -> None:
     """BERT-base with seeded weights, dynamic batch and length, exported with no folding."""
@@ -25,6 +27,29 @@ def save_bert(path: Path) -> None:
     axes = {0: torch.export.Dim("batch"), 1: torch.export.Dim("length", max=512)}
     options = {"optimize": False, "external_data": False, "verbose": False}
     torch.onnx.export(Hidden().eval(), inputs, path, dynamic_shapes=(axes, axes), **options)
+
+
+def save_resnet(path: Path) -> None:
+    """ResNet-50 with seeded weights and statistics, a dynamic batch, and its batch norms."""
+    import torch
+    from transformers import ResNetConfig, ResNetForImageClassification
+
+    class Logits(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.resnet = ResNetForImageClassification(ResNetConfig(num_labels=1000))
+
+        def forward(self, x):
+            return self.resnet(x).logits
+
+    torch.manual_seed(0)
+    model = Logits().eval()
+    for name, tensor in model.state_dict().items():
+        if "normalization" in name and tensor.is_floating_point():
+            tensor.uniform_(*(0.5, 1) if name.endswith(("weight", "var")) else (-0.1, 0.1))
+    options = {"dynamo": False, "do_constant_folding": False, "opset_version": 18}
+    names = {"input_names": ["x"], "dynamic_axes": {"x": {0: "batch"}}}
+    torch.onnx.export(model, (torch.randn(2, 3, 224, 224),), path, **names, **options)
 
 
 def save_many_nodes(path: Path) -> None:

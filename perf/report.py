@@ -12,28 +12,33 @@ from perf.chart import draw
 
 ROOT = Path(__file__).parents[1]
 SECTIONS = {
-    "test_folding": "Folding",
+    "test_jobs": "Whole jobs, with the switch off and on",
+    "test_simplify": "`simplify` and rules on ONNX",
+    "test_onnx": "`fold` on ONNX, file to file",
+    "test_folding": "Folding in PyTorch",
     "test_inference": "Each call of a folded model",
-    "test_core": "fastfx's own graphs",
-    "test_dropin": "torch.fx under `install()`",
+    "test_rewriting": "Rules and `simplify` in PyTorch",
+    "test_dropin": "Single torch.fx operations under `install()`",
     "test_partitioning": "Partitioning and matching under `install()`",
     "test_passes": "`fastfx.passes` and the executor",
-    "test_onnx": "ONNX, file to file",
+    "test_core": "fastfx's own graphs",
 }
-# The rows that the README repeats and the chart shows, by label and peer.
+# The rows that the README repeats and the chart shows. Each stands against its fastest peer.
 HEADLINES = [
-    ("fold 10,000 nodes", "split_const_subgraphs"),
-    ("fold 10,000 nodes", "Inductor's constant_fold"),
-    ("fold ONNX BERT-base", "onnxruntime"),
-    ("fold ONNX 50,000 nodes", "onnxruntime"),
-    ("propose_partitions, 1,000 nodes", "torch.fx"),
-    ("GraphModule", "torch.fx"),
-    ("python_code", "torch.fx"),
-    ("build a graph", "torch.fx"),
-    ("symbolic_trace", "torch.fx"),
-    ("export, 8-layer Llama", "torch.fx"),
-    ("aot_eager compile, 6-layer Llama", "torch.fx"),
+    "export: 32-layer Llama",
+    "export, decomposition and first call: 16-layer Llama",
+    "export, decomposition and first call: ResNet-50",
+    "the same with dynamic shapes: 8-layer Llama",
+    "training step through AOTAutograd: 8-layer Llama",
+    "Inductor, less its C++ compiler: 8-layer Llama",
+    "ONNX export: 12-layer Llama",
+    "ExecuTorch lowering to XNNPACK: 6-layer Llama",
+    "simplify ONNX BERT-base",
+    "simplify ONNX ResNet-50",
+    "fold an exported 8-layer Llama",
+    "partition, fuse and run a 32-layer Llama",
 ]
+SYNTHETIC_HEADLINES = ["build a graph", "symbolic_trace", "fold 10,000 nodes"]
 PACKAGES = ["torch", "numpy", "onnx", "onnxruntime", "onnxscript", "onnxslim", "onnxsim"]
 
 Row = dict[str, Any]
@@ -56,11 +61,11 @@ def table(header: list[str], rows: list[list[str]]) -> str:
 
 def race_line(row: Row) -> list[str]:
     cells = [duration(row["peer_seconds"]), duration(row["seconds"])]
-    if "peak_bytes" in row:
-        cells = [
-            f"{cell}, {row[f'{side}peak_bytes'] >> 20:,} MiB, {row[f'{side}nodes']:,} nodes left"
-            for cell, side in zip(cells, ("peer_", ""), strict=True)
-        ]
+    for at, side in enumerate(("peer_", "")):
+        if "peak_bytes" in row:
+            cells[at] += f", {row[f'{side}peak_bytes'] >> 20:,} MiB"
+        if "nodes" in row:
+            cells[at] += f", {row[f'{side}nodes']:,} nodes left"
     return [row["label"], row["peer"], *cells, f"**{ratio(row)}**"]
 
 
@@ -113,10 +118,15 @@ def main(path: Path) -> None:
             module = Path(benchmark["fullname"].partition("::")[0]).stem
             races.append(row | {"module": module, "ratio": row["peer_seconds"] / row["seconds"]})
 
-    by_name = {(row["label"], row["peer"]): row for row in races}
-    headlines = [by_name[name] for name in HEADLINES]
-    summary = [[row["label"], row["peer"], f"**{ratio(row)}**"] for row in headlines]
-    rewrite(ROOT / "README.md", headlines=table(["Work", "Against", "Ratio"], summary))
+    def closest(label: str) -> Row:
+        return min((row for row in races if row["label"] == label), key=lambda row: row["ratio"])
+
+    def summary(rows: list[Row]) -> str:
+        lines = [[row["label"], row["peer"], f"**{ratio(row)}**"] for row in rows]
+        return table(["Work", "Against", "Times as fast"], lines)
+
+    headlines, synthetic = (list(map(closest, each)) for each in (HEADLINES, SYNTHETIC_HEADLINES))
+    rewrite(ROOT / "README.md", headlines=summary(headlines), synthetic=summary(synthetic))
     rewrite(
         ROOT / "docs/benchmarks.md",
         setting=setting(results),

@@ -9,8 +9,8 @@ torch = pytest.importorskip("torch")
 
 from torch import fx, nn  # noqa: E402
 
-from perf.graphs import RELU, TANH, llama, mixed  # noqa: E402
-from perf.setups import on  # noqa: E402
+from perf.graphs import RELU, TANH, mixed  # noqa: E402
+from perf.setups import on, then_called  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -69,7 +69,7 @@ def blocks():
 
 def blocks_as_graph_module():
     root = blocks()
-    return partial(fx.GraphModule, root, fx.Tracer().trace(root))
+    return partial(then_called(fx.GraphModule, X), root, fx.Tracer().trace(root))
 
 
 def module(graph):
@@ -85,11 +85,10 @@ OPERATIONS = {
     "eliminate_dead_code": on(half_dead, lambda graph: graph.eliminate_dead_code() and graph),
     "deepcopy": on(build, copy.deepcopy),
     "python_code": on(build, lambda graph: graph.python_code("self").src),
-    "GraphModule": on(build, module),
-    "GraphModule and first call": on(build, lambda graph: module(graph)(X).tolist()),
+    "GraphModule": on(build, then_called(module, X)),
     "GraphModule of 2,000 modules": blocks_as_graph_module,
-    "symbolic_trace of 2,000 modules": on(blocks, fx.symbolic_trace),
-    "symbolic_trace": lambda: partial(fx.symbolic_trace, long_function),
+    "symbolic_trace of 2,000 modules": on(blocks, then_called(fx.symbolic_trace, X)),
+    "symbolic_trace": lambda: partial(then_called(fx.symbolic_trace, X), long_function),
     "Interpreter.run": on(lambda: module(build()), lambda gm: fx.Interpreter(gm).run(X).tolist()),
 }
 
@@ -97,26 +96,3 @@ OPERATIONS = {
 @pytest.mark.parametrize("label", OPERATIONS)
 def test_operation(race, label):
     race(label, PEER, OPERATIONS[label])
-
-
-def test_export(race):
-    def export(example):
-        model, ids = example
-        return torch.export.export(model, (ids,)).run_decompositions().module()
-
-    pytest.importorskip("transformers")
-    export(llama(1))
-    race("export, 8-layer Llama", PEER, on(partial(llama, 8), export), digest=lambda gm: gm.code)
-
-
-def test_compile(race):
-    def train_step(example):
-        model, ids = example
-        torch.compiler.reset()
-        loss = torch.compile(model, backend="aot_eager")(ids).last_hidden_state.sum()
-        loss.backward()
-        return loss.item()
-
-    pytest.importorskip("transformers")
-    train_step(llama(1))
-    race("aot_eager compile, 6-layer Llama", PEER, on(partial(llama, 6), train_step))

@@ -10,7 +10,7 @@ from torch.fx.experimental.const_fold import split_const_subgraphs
 
 import fastfx
 from perf.graphs import llama, weighted
-from perf.setups import on
+from perf.setups import on, then_called
 
 SIZE = 10_000
 X = torch.linspace(-1, 1, 16).reshape(4, 4)
@@ -41,7 +41,7 @@ def exported_llama():
 @pytest.mark.parametrize("peer", PEERS)
 def test_fold(race, peer):
     build = partial(weighted, SIZE)
-    sides = (on(build, fold) for fold in (PEERS[peer], fastfx.fold_constants))
+    sides = (on(build, then_called(fold, X)) for fold in (PEERS[peer], fastfx.fold_constants))
     race("fold 10,000 nodes", peer, *sides, digest=lambda folded: folded(X).tolist())
 
 
@@ -49,16 +49,10 @@ def test_fold(race, peer):
 @torch.no_grad()
 def test_fold_llama(race, peer):
     program, ids = exported_llama()
-    sides = (on(program.module, fold) for fold in (PEERS[peer], fastfx.fold_constants))
+    sides = (
+        on(program.module, then_called(fold, ids)) for fold in (PEERS[peer], fastfx.fold_constants)
+    )
     race("fold an exported 8-layer Llama", peer, *sides, digest=lambda m: m(ids)[0].tolist())
-
-
-def test_fold_and_first_call(race):
-    def side(fold):
-        return on(partial(weighted, SIZE), lambda module: fold(module)(X))
-
-    sides = map(side, (by_inductor, fastfx.fold_constants))
-    race("fold and first call", "Inductor's constant_fold", *sides, digest=torch.Tensor.tolist)
 
 
 def test_later_calls(race):

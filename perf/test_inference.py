@@ -63,6 +63,7 @@ MODELS = {
 }
 FOLDERS = {
     "fold_constants": fastfx.fold_constants,
+    "trusting versions": lambda model: fastfx.fold_constants(model, trust_versions=True),
     "freeze": fastfx.freeze,
     "the backend": lambda model: torch.compile(model, backend="fastfx"),
 }

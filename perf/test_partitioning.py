@@ -14,9 +14,10 @@ from torch.fx.passes.tools_common import legalize_graph, stable_topological_sort
 
 import fastfx  # noqa: E402
 from perf.graphs import MUL, NEG, SIN, TANH, llama, residual  # noqa: E402
-from perf.setups import on  # noqa: E402
+from perf.setups import on, then_called  # noqa: E402
 
 SIZE = 10_000
+X = torch.linspace(-1, 1, 16).reshape(4, 4)
 
 
 def partitioner(module, unsupported=(SIN,), **options):
@@ -69,7 +70,7 @@ def test_fuse_partitions(race, shape, size, unsupported):
         # PyTorch would take minutes to propose them, and would find the same.
         with fastfx.install():
             ready = partitioner(residual(size), unsupported)
-            return partial(ready.fuse_partitions, ready.propose_partitions())
+            return partial(then_called(ready.fuse_partitions, X), ready.propose_partitions())
 
     race(f"fuse_partitions, {shape}", "torch.fx", proposed, digest=all_code)
 
@@ -100,12 +101,22 @@ def test_split_module(race):
         part = {node: index * 8 // (SIZE + 2) for index, node in enumerate(module.graph.nodes)}
         return split_module(module, module, part.__getitem__)
 
-    race("split_module", "torch.fx", on(partial(residual, SIZE), split), digest=all_code)
+    race(
+        "split_module",
+        "torch.fx",
+        on(partial(residual, SIZE), then_called(split, X)),
+        digest=all_code,
+    )
 
 
 @pytest.mark.parametrize("sort", [stable_topological_sort, legalize_graph])
 def test_sorting(race, sort):
-    race(sort.__name__, "torch.fx", on(partial(residual, SIZE), sort), digest=all_code)
+    race(
+        sort.__name__,
+        "torch.fx",
+        on(partial(residual, SIZE), then_called(sort, X)),
+        digest=all_code,
+    )
 
 
 def test_replace_pattern(race):
@@ -116,7 +127,7 @@ def test_replace_pattern(race):
     race(
         "replace_pattern",
         "torch.fx",
-        on(partial(residual, SIZE), replace),
+        on(partial(residual, SIZE), then_called(replace, X)),
         digest=all_code,
         rounds=2,
     )

@@ -20,6 +20,7 @@ X = torch.linspace(-1, 1, 16).reshape(4, 4)
 def in_place(step):
     def work(module):
         step(module)
+        module(X)
         return module.graph
 
     return work
@@ -30,11 +31,14 @@ def targets(graph):
 
 
 def test_common_subexpressions(race):
+    def stock(module):
+        module.graph = fx_graph_cse(module.graph)
+
     build = partial(residual, SIZE)
     race(
         "passes.eliminate_common_subexpressions",
         "fx_graph_cse",
-        on(build, lambda module: fx_graph_cse(module.graph)),
+        on(build, in_place(stock)),
         on(build, in_place(passes.eliminate_common_subexpressions)),
         targets,
     )

@@ -12,14 +12,14 @@ from tests.passes.shapes import SHAPES
 # A child's peak memory starts at its parent's, so a shell stands between.
 COMMAND = ["sh", "-c", '"$@"; exit $?', "sh", sys.executable, "-m", "perf.lifecycle"]
 SIZES = [10_000, 100_000, 1_000_000]
-ROUNDS = 3
+# The small sizes run on either side of the largest, so that a slow spell falls on all alike.
+TURNS = [10_000, 100_000, 10_000, 1_000_000, 100_000, 10_000]
 
 
 @cache
 def runs_by_size(shape):
-    """The sizes take turns, so that a slow spell of the machine does not fall on one alone."""
     runs = {size: [] for size in SIZES}
-    for size in SIZES * ROUNDS:
+    for size in TURNS:
         runs[size].append(json.loads(subprocess.check_output([*COMMAND, shape, str(size)])))
     return runs
 

@@ -1,7 +1,9 @@
-"""Fold an exported Llama with seeded weights, beside PyTorch's two folders."""
+"""Export a Llama with the switch off and on. Then fold one, beside PyTorch's two folders."""
 
 import argparse
 import gc
+import json
+import subprocess
 import sys
 import time
 import warnings
@@ -51,21 +53,38 @@ def llama(layers: int) -> nn.Module:
 
 
 def best_of(
-    fold: Callable[[fx.GraphModule], nn.Module], program: torch.export.ExportedProgram
+    fold: Callable[[fx.GraphModule], nn.Module],
+    program: torch.export.ExportedProgram,
+    ids: torch.Tensor,
 ) -> tuple[float, nn.Module]:
-    """Return a folder's best time, and its result. Each round gets a module of its own."""
+    """Return a folder's best time up to its result's first call, and that result."""
     times = []
     for _ in range(ROUNDS):
         module = program.module()
         gc.collect()
         start = time.perf_counter()
         folded = fold(module)
+        folded(ids)
         times.append(time.perf_counter() - start)
     return min(times), folded
 
 
 def compute_nodes(module: nn.Module) -> int:
     return sum(node.op.startswith("call") for node in module.graph.nodes)
+
+
+def race_an_export(layers: int) -> bool:
+    """Print the time of a cold export with the switch off and on, and tell if they agree."""
+    print(
+        f"Exporting a narrow Llama of {layers} layers with torch {torch.__version__}...", flush=True
+    )
+    command = [sys.executable, "-m", "perf.jobs", "decompose", f"llama-{layers}"]
+    figures = json.loads(subprocess.check_output(command).splitlines()[-1])
+    off, on = figures["peer_seconds"], figures["seconds"]
+    verdict = "identical" if figures["identical"] else "DIFFERENT"
+    print(f"Export, decomposition and first call take {off:.2f} s with the switch off")
+    print(f"and {on:.2f} s with it on: {off / on:.1f}x, and the programs are {verdict}.\n")
+    return bool(figures["identical"])
 
 
 @torch.no_grad()
@@ -75,14 +94,15 @@ def main() -> int:
     layers = parser.parse_args().layers
     warnings.simplefilter("ignore")
 
-    print(f"Exporting a Llama of {layers} layers with torch {torch.__version__}...", flush=True)
+    is_identical = race_an_export(layers)
+    print("Folding an exported Llama, up to the first call...", flush=True)
     model, ids = llama(layers), torch.randint(1024, (1, 32))
     program = torch.export.export(model, (ids,)).run_decompositions()
     original = program.module()
     expected = original(ids)[0]
     print(f"It has {compute_nodes(original):,} compute nodes.\n")
 
-    results = {name: best_of(fold, program) for name, fold in FOLDERS.items()}
+    results = {name: best_of(fold, program, ids) for name, fold in FOLDERS.items()}
     our_seconds, ours = results["fastfx.fold_constants"]
     print(f"{'':28}{'time':>10}{'vs fastfx':>11}{'nodes left':>12}  output")
     for name, (seconds, folded) in results.items():
@@ -98,7 +118,7 @@ def main() -> int:
         tensor.data.mul_(0.5)
     follows = torch.equal(ours(ids)[0], program.module()(ids)[0])
     print(f"After halving every weight through .data: {'bit-equal' if follows else 'DIFFERENT'}")
-    return 0 if holds and follows else 1
+    return 0 if is_identical and holds and follows else 1
 
 
 if __name__ == "__main__":

@@ -16,6 +16,13 @@ if ! cmp -s pyproject.toml "$venv/installed.toml"; then
     echo "Installing into $venv and compiling fastfx: this takes a few minutes, once." >&2
     [ "$TORCH" = none ] || python -m pip install --quiet "torch==$TORCH"
     python -m pip install --quiet --editable ".[dev]"
+    if [ "$TORCH" = 2.13.0 ]; then
+        # ExecuTorch is built for this torch. Lowering needs few of its many dependencies.
+        python -m pip install --quiet --no-deps executorch==1.4.1 torchao==0.18.0 ruamel.yaml
+    elif [ "$TORCH" != none ]; then
+        # timm needs torchvision, which has no build for the CPU-only torch 2.13.0.
+        python -m pip install --quiet timm "torch==$TORCH"
+    fi
     cp pyproject.toml "$venv/installed.toml"
 elif [ -n "$(find fastfx setup.py \( -name '*.pyx' -o -name '*.pxd' -o -name setup.py \) \
     -newer "$venv/installed.toml" -print -quit)" ]; then

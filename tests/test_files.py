@@ -2,6 +2,9 @@
 
 import errno
 import os
+import signal
+import subprocess
+import sys
 
 import pytest
 
@@ -56,6 +59,30 @@ def test_an_interrupt_around_any_rename_leaves_all_old_or_all_new(tmp_path, monk
         write_pair(tmp_path)
     new = {"model": b"new model", "data": b"new data"}
     assert contents(tmp_path) == (new if step == 5 else old)
+
+
+@pytest.mark.parametrize("name", ["SIGTERM", "SIGHUP"])
+def test_a_signal_leaves_nothing_behind_and_still_ends_the_process(tmp_path, name):
+    code = f"""import pathlib, signal, fastfx.files as files
+signal.signal(signal.{name}, signal.SIG_DFL)
+with files.temporary_folder(pathlib.Path()), files.Outputs() as outputs:
+    outputs.create("model").write(b"half")
+    signal.raise_signal(signal.{name})"""
+    result = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True)
+    assert (result.returncode, result.stderr) == (-getattr(signal, name), b"")
+    assert contents(tmp_path) == {}
+
+
+def test_a_programs_own_signal_handler_is_left_alone(tmp_path):
+    received = []
+    previous = signal.signal(signal.SIGTERM, lambda number, _: received.append(number))
+    try:
+        with Outputs() as outputs:
+            outputs.create(tmp_path / "model").write(b"whole")
+            signal.raise_signal(signal.SIGTERM)
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+    assert (received, contents(tmp_path)) == ([signal.SIGTERM], {"model": b"whole"})
 
 
 def test_a_link_is_replaced_and_its_target_left_alone(tmp_path):

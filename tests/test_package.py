@@ -1,5 +1,7 @@
 """What importing fastfx does, and what it says when an extra is missing."""
 
+import importlib
+import pkgutil
 import subprocess
 import sys
 
@@ -46,3 +48,35 @@ def test_the_command_tells_its_version(capsys):
     with pytest.raises(SystemExit, match="0"):
         main(["--version"])
     assert capsys.readouterr().out == f"fastfx {fastfx.__version__}\n"
+
+
+PUBLIC = {
+    "fastfx": """FastfxError Graph GraphError GraphModule Node Status VerificationError
+        fold_constants freeze install map_aggregate map_arg simplify status uninstall""",
+    "fastfx.passes": """CycleError Dialect Effect FoldReport PassError PassManager PassReport
+        eliminate_common_subexpressions eliminate_dead_code fold_constants rewrite
+        sort_topologically""",
+    "fastfx.rewrite": """ANY Language NoMatch RewriteReport Rewriter Rule RuleError Schema Value
+        check_rule constant either""",
+    "fastfx.onnx": "Report export fold fold_file simplify simplify_file",
+}
+
+
+@pytest.mark.parametrize("name", PUBLIC)
+def test_the_public_names_stay(name):
+    module = importlib.import_module(name)
+    assert set(module.__all__) == set(PUBLIC[name].split())
+    assert all(getattr(module, each) is not None for each in module.__all__)
+
+
+@pytest.mark.parametrize(
+    "path",
+    [
+        *("FoldedGraphModule", "split_const_subgraphs", "get_unique_attr_name_in_module"),
+        *("from_fx", "to_fx", "torch.dialect.TorchDialect", "torch.backend.backend"),
+        *("numpy.dialect.NumpyDialect", "errors.FastfxError"),
+    ],
+)
+def test_the_other_documented_names_stay(path):
+    pytest.importorskip("torch")
+    assert callable(pkgutil.resolve_name(f"fastfx.{path}"))

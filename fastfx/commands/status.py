@@ -17,7 +17,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from fastfx.torch.dropin import install, status
-    from fastfx.torch.dropin.parts import all_parts
+    from fastfx.torch.dropin.catalog import all_parts
 
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # The table gives the same reasons.
@@ -27,7 +27,7 @@ def run(args: argparse.Namespace) -> int:
                 with contextlib.suppress(ImportError):  # Its parts are then listed as off.
                     importlib.import_module(module)
             # What was handed over here says nothing about the user's program.
-            report = dataclasses.replace(status(), handovers={})
+            report = dataclasses.replace(status(), handovers={}, reasons={})
     if args.json:
         print(json.dumps(dataclasses.asdict(report), indent=2))
         return 0

@@ -29,7 +29,7 @@ cdef inline object new_empty(type cls):
 
 
 cdef inline object finished(Host host, container, bint all_scalars):
-    """Spare the collector a container that is in no cycle. torch's could be, by an attribute."""
+    """Untrack a container that is in no cycle, to spare the collector. torch's could be in one."""
     if all_scalars and not host.exact:
         PyObject_GC_UnTrack(<PyObject*>container)
     return container

@@ -47,12 +47,16 @@ class Conventions:
         """Whether `thing` is a framework's operator, which is spelled and pickled by name."""
         return False
 
+    def pickled_name(self, thing: Any) -> str | None:
+        """Return the dotted name under which to pickle what pickle cannot store itself."""
+        return self.qualified_name(thing) if self.is_operator(thing) else None
+
     def literal(self, value: Any) -> str | None:
-        """Source for a constant that the standard globals can spell, if it is one."""
+        """Return source for a constant if the standard globals can spell it."""
         return repr(value) if value is ... or type(value) in (range, bytes) else None
 
     def wrap_statement(self, name: str) -> str:
-        """Source that keeps a tracer out of the global function `name`."""
+        """Return source that keeps a tracer out of the global function `name`."""
         return ""
 
     def tensor_annotation(self, meta: dict[str, Any]) -> str | None:
@@ -60,7 +64,7 @@ class Conventions:
         return None
 
     def annotated_code(self, graph: Any, root_module: str, options: dict[str, Any]) -> Any:
-        """`python_code` with any of torch.fx's display options."""
+        """Generate code with any of torch.fx's display options."""
         raise FastfxError(f"python_code needs torch to be imported for {', '.join(options)}")
 
     def normalized_arguments(

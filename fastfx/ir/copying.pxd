@@ -1,5 +1,6 @@
 from fastfx.ir.layout cimport GraphState, Host, NodeBase
 
+cdef object copy_of_meta(meta)
 cdef object copy_node(Host host, graph, node, transform, bint direct)
 cdef GraphState state_or_none(Host host, graph)
 cdef object copy_mapped(Host host, graph, GraphState state, NodeBase node, copies)

@@ -59,14 +59,18 @@ cdef object look_up(Host host, copies, leaf):
     return (<Copies>copies).copy_of(leaf) if type(copies) is Copies else copies[leaf]
 
 
+cdef object copy_of_meta(meta):
+    return (<dict>meta).copy() if type(meta) is dict else copy.copy(meta)
+
+
 cdef int copy_meta(NodeBase source, NodeBase node) except -1:
     if lacks_meta(source) and lacks_meta(node):
         return 0
-    meta = meta_of(source)
+    meta = copy_of_meta(meta_of(source))
     if type(meta) is dict and (type(node.meta) is dict or is_unmade(node.meta)):
-        node.meta = (<dict>meta).copy()
+        node.meta = meta
     else:
-        setattr(node, "meta", copy.copy(meta))
+        setattr(node, "meta", meta)
     return 0
 
 

@@ -28,6 +28,14 @@ from fastfx.ir.layout import Unusual
 
 
 cdef extern from "Python.h":
+    """
+    #if PY_VERSION_HEX >= 0x030E0000  /* From 3.14 a tuple caches its hash. */
+    #define fastfx_forget_hash(tuple) (((PyTupleObject*)(tuple))->ob_hash = -1)
+    #else
+    #define fastfx_forget_hash(tuple) ((void)0)
+    #endif
+    """
+    void forget_hash "fastfx_forget_hash"(PyObject* tuple) noexcept
     bint PyObject_GC_IsTracked(PyObject* value)
 
 
@@ -118,7 +126,7 @@ cdef inline dict bucket_in(GraphState state, op, target):
 cdef NodeBase append_node(
     GraphState state, op, target, args, kwargs, Inputs inputs, name, type_expr
 ):
-    """`add_node` at the end of a graph that nobody else has yet. The caller counts the node."""
+    """Add a node at the end of a graph that nobody else has yet. The caller counts it."""
     cdef dict bucket = bucket_in(state, op, target)
     cdef NodeBase node = named_node(state, op, target, name, type_expr)
     link(state.host, node, args, kwargs, inputs)
@@ -129,7 +137,7 @@ cdef NodeBase append_node(
 
 
 cdef NodeBase add_node(GraphState state, op, target, args, kwargs, Inputs inputs, name, type_expr):
-    """`create_node` for arguments that are normalized already."""
+    """Create a node from arguments that are normalized already."""
     hooks = hooks_in(state.current_owner(), "_create_node_hooks")
     cdef dict bucket = bucket_in(state, op, target)
     cdef NodeBase node = named_node(state, op, target, name, type_expr)
@@ -202,7 +210,7 @@ cdef int erase_node(GraphState state, NodeBase node) except -1:
 
 
 cdef inline int map_arguments(Host host, NodeBase node, Mapping mapping, Inputs inputs) except -1:
-    """`mapping` gives normalized values, and adds their nodes to `inputs`."""
+    """Map a node's arguments. `mapping` gives normalized values and adds nodes to `inputs`."""
     earlier, kwargs = node._args, node._kwargs
     args = rebuild(host, earlier, mapping, inputs)
     if kwargs is not host.no_kwargs:
@@ -227,6 +235,7 @@ cdef inline bint trade_items(PyObject* earlier, PyObject* fresh) noexcept:
     cdef PyObject** new = PySequence_Fast_ITEMS(<object>fresh)
     for i in range(len(<tuple>fresh)):
         old[i], new[i] = new[i], old[i]
+    forget_hash(earlier)
     return True
 
 

@@ -31,7 +31,6 @@ cdef class Flow:
     cdef void prefetch_inputs(self, Py_ssize_t i) noexcept
     cdef int read_node(self, node) except -1
     cdef int add_input(self, source) except -1
-    cdef object copy_meta(self, Py_ssize_t i)
     cdef object substitute(self, argument, list values)
     cdef object substitute_at(self, argument, list values, int depth)
 
@@ -42,7 +41,7 @@ cdef inline Py_ssize_t position(Flow flow, value) noexcept:
 
 
 cdef inline void prefetch_step(Flow flow, Py_ssize_t i) noexcept:
-    """For a sweep that is at node `i` and reads the nodes themselves: ask for those to come."""
+    """Prefetch the nodes that a sweep at node `i` will read next."""
     if flow.host is not None and i + 8 < flow.size:
         prefetch_lines(PyList_GET_ITEM(flow.nodes, i + 8), 3)
         prefetch_position(flow.positions, PyList_GET_ITEM(flow.nodes, i + 8))
@@ -50,7 +49,7 @@ cdef inline void prefetch_step(Flow flow, Py_ssize_t i) noexcept:
 
 
 cdef inline void prefetch_arguments(Flow flow, Py_ssize_t i) noexcept:
-    """The same for a sweep that reads only the snapshot's arguments."""
+    """Prefetch the arguments that a sweep at node `i` will read next."""
     if i + 8 < flow.size:
         prefetch_lines(PyList_GET_ITEM(flow.args, i + 8), 2)
         prefetch_position(flow.positions, PyList_GET_ITEM(flow.nodes, i + 8))

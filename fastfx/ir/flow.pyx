@@ -8,13 +8,11 @@ from cpython.object cimport PyObject
 
 from fastfx.ir.arguments cimport check_depth, is_scalar
 from fastfx.ir.layout cimport (
-    Host, NodeBase, Op, as_node, host_of_graph, lacks_meta, next_live, opcode,
+    Host, NodeBase, Op, as_node, host_of_graph, next_live, opcode,
 )
 from fastfx.ir.memory cimport prefetch, prefetch_lines, resized
 from fastfx.ir.positions cimport Positions, prefetch_position
 from fastfx.ir.uses cimport visit_inputs
-
-import copy
 
 from fastfx.errors import GraphError
 from fastfx.ir import conventions
@@ -88,7 +86,7 @@ cdef class Flow:
         return 0
 
     cdef void prefetch_inputs(self, Py_ssize_t i) noexcept:
-        """A dict of inputs takes two fetches: itself, and then its entries."""
+        """Prefetch the inputs of coming nodes. A dict takes two fetches."""
         cdef PyObject* inputs
         if self.host is None or i + 4 >= self.size:
             return
@@ -134,15 +132,6 @@ cdef class Flow:
         self.inputs[self.edge_count] = found
         self.edge_count += 1
         return 0
-
-    cdef object copy_meta(self, Py_ssize_t i):
-        """Return a shallow copy of a node's meta, or None if it has none."""
-        node = self.nodes[i]
-        if self.host is not None and type(node) is self.host.node_type:
-            if lacks_meta(as_node(self.host, node)):
-                return None
-        meta = node.meta
-        return (<dict>meta).copy() if type(meta) is dict else copy.copy(meta)
 
     cdef object substitute(self, argument, list values):
         """Copy `argument` with `values[position]` for each node, in plain lists and dicts."""

@@ -3,7 +3,7 @@
 cimport cython
 from cpython.object cimport Py_TYPE, PyObject, PyTypeObject
 
-from fastfx.ir.codegen cimport generate
+from fastfx.ir.code.codegen cimport generate
 from fastfx.ir.copying cimport clone_nodes, copy_graph, copy_node
 from fastfx.ir.dead_code cimport remove_unused
 from fastfx.ir.edit cimport check_target, create_node, erase_node, find_nodes
@@ -19,10 +19,11 @@ from fastfx.ir.targets cimport check_indexable, index_add
 import contextlib
 import copy
 import inspect
-import operator
+import pkgutil
 
 from fastfx.errors import GraphError
-from fastfx.ir import conventions, printing
+from fastfx.ir import conventions
+from fastfx.ir.code import printing
 from fastfx.ir.source import CodeGen, PythonCode
 
 cdef Host NATIVE = native_host()
@@ -201,15 +202,15 @@ cdef class Graph(GraphBase):
         erase_node(self, as_node(NATIVE, to_erase))
 
     def eliminate_dead_code(self, is_impure_node=None):
-        """Erase unused nodes, other than the impure ones. Return whether any was erased.
+        """Erase the unused nodes that are known to be pure, and return whether there were any.
 
-        The default is `Node.is_impure`, which like torch.fx's misses some writes.
-        `fastfx.passes.eliminate_dead_code` keeps them all.
+        `is_impure_node`, if given, decides instead which nodes must stay.
         """
         self.lint()
-        cdef bint custom = is_impure_node is not None
-        is_impure = is_impure_node if custom else operator.methodcaller("is_impure")
-        return remove_unused(self, is_impure, custom, is_own(self, "erase_node"))
+        if is_impure_node is None:
+            # By name, because the passes, which know what calls do, build on this module.
+            return bool(pkgutil.resolve_name("fastfx.passes:eliminate_dead_code")(self))
+        return remove_unused(self, is_impure_node, True, is_own(self, "erase_node"))
 
     def lint(self):
         """Raise if a node is out of order, foreign, misnamed or without its attribute."""
@@ -247,7 +248,7 @@ cdef class Graph(GraphBase):
         return result
 
     def __copy__(self):
-        """Nodes belong to one graph, so there is no shallower copy."""
+        """Copy the graph with its nodes, since a node belongs to one graph."""
         return self.__deepcopy__({})
 
     def __reduce__(self):
@@ -308,7 +309,7 @@ cdef class Graph(GraphBase):
 
 
 cdef dict instance_state(Graph graph):
-    """Ad-hoc attributes, less any wrappers of methods, which are bound to this graph."""
+    """Return the ad-hoc attributes, less wrappers of methods, which are bound to this graph."""
     return {name: value for name, value in vars(graph).items() if not hasattr(Graph, name)}
 
 

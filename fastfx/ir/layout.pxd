@@ -99,7 +99,7 @@ cdef inline bint is_node(Host host, value) noexcept:
 
 
 cdef inline bint is_whole(node) noexcept:
-    """False for a node that is half built, or that has had a field deleted."""
+    """Tell whether a node is fully built, and has had no field deleted."""
     cdef PyObject** fields = fields_of(node)
     return (
         fields[0] != <PyObject*>None and fields[0] and fields[1] and fields[2] and fields[3]
@@ -155,7 +155,7 @@ cdef inline bint prefetch_fields(Host host, PyObject* node) noexcept:
 
 
 cdef inline void prefetch_ahead(Host host, PyObject* node, int link) noexcept:
-    """Also ask for the node beyond. `link` is the index of `_prev` or `_next`."""
+    """Prefetch a node's fields and its neighbour. `link` is the index of `_prev` or `_next`."""
     if prefetch_fields(host, node):
         prefetch_lines(fields_of(<object>node)[link], 3)
 

@@ -52,7 +52,7 @@ cdef class Host:
         raise NotImplementedError
 
     cdef object owner_of(self, graph):
-        """Like `state_of(graph).current_owner()`, but cheaper."""
+        """Return a graph's owning module, without making its state."""
         raise NotImplementedError
 
     cdef NodeBase root_of(self, graph):

@@ -61,7 +61,10 @@ cdef int check_reference(NodeBase node, owner, module_type) except -1:
 
 
 cdef int check_names(Sweep sweep) except -1:
-    """Distinct hashes prove the names distinct, without another visit to each name."""
+    """Check that no two nodes have one name.
+
+    Distinct hashes prove the names distinct, without another visit to each name.
+    """
     if not has_repeat(sweep.name_hashes):
         return 0
     names = set()
@@ -88,7 +91,10 @@ cdef bint has_repeat(Ints hashes) except -1:
 
 
 cdef int check_index(Sweep sweep) except -1:
-    """Reading the index through is faster than looking each node up, and nearly always enough."""
+    """Check that the `find_nodes` index lists every node.
+
+    Reading the index through is faster than looking each node up, and nearly always enough.
+    """
     cdef Py_ssize_t cursor, found, count = 0
     cdef PyObject* member
     for (op, function), bucket in sweep.state.index.items():

@@ -31,5 +31,5 @@ cdef inline void prefetch_lines(void* start, int count) noexcept:
 
 
 cdef inline void prefetch_successors(PyObject* latest) noexcept:
-    """Python mostly puts objects of one size side by side, so ask for those a few nodes on."""
+    """Prefetch the objects that will be allocated next, which Python mostly puts side by side."""
     prefetch_lines(<char*>latest + LOOKAHEAD, 4)

@@ -1,5 +1,6 @@
 """A large graph waits for memory: prefetching, large pages, and less work for the collector."""
 
+cimport cython
 from cpython.mem cimport PyMem_Realloc
 
 import gc
@@ -28,7 +29,10 @@ cdef object usual_threshold = None
 
 
 cdef void* resized(void* block, size_t size) except NULL:
-    """`block` may be NULL. The caller owns the result, for `PyMem_Free`; on failure, `block`."""
+    """Resize a block of memory, which may be NULL.
+
+    The caller owns the result, for `PyMem_Free`; on failure it still owns `block`.
+    """
     block = PyMem_Realloc(block, size)
     if block == NULL:
         raise MemoryError
@@ -56,3 +60,16 @@ cdef int end_bulk(bint began) except -1:
         young, middle, _ = gc.get_threshold()
         gc.set_threshold(young, usual_threshold if middle == NEVER else middle)
     return 0
+
+
+@cython.final
+cdef class Bulk:
+    """A context manager that does as `begin_bulk` and `end_bulk`, for Python code."""
+
+    cdef bint began
+
+    def __enter__(self):
+        self.began = begin_bulk()
+
+    def __exit__(self, *exception):
+        end_bulk(self.began)

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from fastfx.formats import check_format
-from fastfx.ir.executor import Executor
+from fastfx.ir.code.executor import Executor
 from fastfx.ir.graph import Graph
 
 _FORMAT = 1
@@ -93,7 +93,7 @@ class GraphModule:
 
     @functools.cached_property
     def _compiled(self) -> tuple[Executor, str]:
-        """Unset only in a loaded module, whose graph may have been blank while it loaded."""
+        """Compile a loaded module on first use: its graph may have been blank while it loaded."""
         return _compile(self._graph)
 
     def _adopt(self, target: str, value: Any) -> None:

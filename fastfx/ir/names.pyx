@@ -51,7 +51,7 @@ is_illegal = [not chr(c).isalnum() and c != ord("_") for c in range(128)]
 
 
 cdef inline unsigned char* characters(str ascii_text) noexcept:
-    """Borrowed from the string."""
+    """Return a string's characters, borrowed from it."""
     return <unsigned char*>PyUnicode_1BYTE_DATA(ascii_text)
 
 
@@ -72,7 +72,10 @@ cdef str legal_text(str text):
 
 
 cdef str prefix_of(str text, Py_ssize_t size):
-    """Thousands of names share a few bases, so recent ones are reused, with their hashes."""
+    """Return the start of a name as a string.
+
+    Thousands of names share a few bases, so recent ones are reused, with their hashes.
+    """
     cdef unsigned char* chars = characters(text)
     cdef Py_ssize_t slot = (chars[0] * 31 + chars[size // 2] * 7 + chars[size - 1] + size) & 255
     cdef str prefix = <str>recent_prefixes[slot]

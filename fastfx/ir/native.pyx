@@ -63,7 +63,7 @@ cdef class GraphBase(GraphState):
         return 0
 
     cdef list listed(self):
-        """Also spaces the orders evenly, which `position_of` relies on."""
+        """List the nodes, and space their orders evenly, which `position_of` relies on."""
         cdef NodeBase node
         cdef list nodes = []
         if self.listing is None:

@@ -18,7 +18,9 @@ from fastfx.ir.targets cimport check_indexable, index_add
 from fastfx.ir.uses cimport input_list, insert_argument, make_maps, set_arguments, user_map
 
 from fastfx.errors import GraphError
-from fastfx.ir import conventions, layout, printing
+from fastfx.ir import conventions
+from fastfx.ir import layout
+from fastfx.ir.code import printing
 
 
 cdef extern from "structmember.h":
@@ -175,10 +177,10 @@ cdef class Node(OrderedNode):
             rename(NATIVE, self, name)
 
     def is_impure(self, impure_random=True):
-        """Whether `Graph.eliminate_dead_code` keeps this node when nothing uses it.
+        """Tell whether torch.fx would take this node for one with side effects.
 
-        As in torch.fx, this misses the writes of methods, modules and unknown functions.
-        `fastfx.passes.eliminate_dead_code` does not.
+        That misses the writes of methods, modules and unknown functions, so
+        `Graph.eliminate_dead_code` does not go by it.
         """
         cdef Op op = opcode(whole(self).op)
         if op == CALL_FUNCTION:

@@ -19,19 +19,13 @@ from fastfx.ir.uses cimport Inputs, link, make_maps, normalize, user_list
 
 import pkgutil
 
-from fastfx.errors import FastfxError, GraphError
+from fastfx.errors import GraphError
+from fastfx.formats import check_format
 from fastfx.ir import conventions
 
 FORMAT = 1
 
 cdef Host NATIVE = native_host()
-
-
-def check_format(version):
-    if version != FORMAT:
-        raise FastfxError(
-            f"this pickle has format {version!r}, and this fastfx reads format {FORMAT}: upgrade it"
-        )
 
 
 class ByName:
@@ -48,9 +42,8 @@ cdef object portable(Host host, stand_ins, leaf):
     if is_scalar(leaf) or is_node(host, leaf):
         return leaf
     if id(leaf) not in stand_ins:
-        rules = conventions.current()
-        by_name = rules.is_operator(leaf)
-        stand_ins[id(leaf)] = ByName(rules.qualified_name(leaf)) if by_name else leaf
+        name = conventions.current().pickled_name(leaf)
+        stand_ins[id(leaf)] = leaf if name is None else ByName(name)
     return stand_ins[id(leaf)]
 
 
@@ -89,7 +82,7 @@ def reduce_graph(Graph graph not None, dict attributes):
 
 
 def restore_graph(version, cls, Py_ssize_t size, dict subclasses not None):
-    check_format(version)
+    check_format("graph", version, FORMAT)
     cdef Graph graph = Graph.__new__(cls)
     cdef Py_ssize_t i
     cdef bint bulk = begin_bulk()
@@ -159,7 +152,7 @@ def restore_node(Graph graph not None, Py_ssize_t position):
 
 
 def restore_loose_node(version, cls, Graph graph, str name not None, op, target, type_expr, erased):
-    check_format(version)
+    check_format("graph", version, FORMAT)
     cdef Node node = Node.__new__(cls)
     init_node(NATIVE, node, graph, name, op, target, type_expr)
     if erased and graph is not None:

@@ -20,7 +20,10 @@ cdef class Positions:
 
 
 cdef inline size_t first_slot(unsigned long long address) noexcept:
-    """Objects of one memory page get neighbouring slots, so that a sweep stays in the cache."""
+    """Return the slot at which the search for an address starts.
+
+    Objects of one memory page get neighbouring slots, so that a sweep stays in the cache.
+    """
     return (((address >> 12) * 0x9E3779B97F4A7C15ULL) >> 32) + ((address >> 7) & 31)
 
 

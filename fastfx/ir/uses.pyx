@@ -60,7 +60,7 @@ cdef object note_or_vet(Host host, inputs, leaf):
 
 
 cdef object normalize(Host host, argument, Inputs inputs, bint vet):
-    """In one pass, make `argument` immutable and add its nodes to `inputs`."""
+    """Make `argument` immutable and add its nodes to `inputs`, in one pass."""
     if is_scalar(argument):
         return argument
     if type(argument) is host.node_type:
@@ -93,7 +93,7 @@ cdef int set_arguments(Host host, NodeBase node, args, kwargs) except -1:
 
 
 cdef int relink(Host host, NodeBase node, args, kwargs, Inputs inputs) except -1:
-    """`set_arguments` for arguments that are normalized already."""
+    """Give a node arguments that are normalized already, and update the user maps."""
     inputs.user = <PyObject*>node
     visit_inputs(host, as_node(host, node), release, inputs)
     if not is_unmade(node._input_nodes):
@@ -102,7 +102,7 @@ cdef int relink(Host host, NodeBase node, args, kwargs, Inputs inputs) except -1
 
 
 cdef int insert_argument(Host host, NodeBase node, Py_ssize_t index, argument) except -1:
-    """Unlike `set_arguments`, this leaves the order of existing inputs and users alone."""
+    """Insert one argument, and leave the order of existing inputs and users alone."""
     cdef Inputs inputs = Inputs.__new__(Inputs)
     argument = normalize(host, argument, inputs, True)
     make_maps(host, as_node(host, node))

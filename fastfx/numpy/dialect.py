@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import gc
-import itertools
 import threading
 import types
 import warnings
@@ -13,12 +12,13 @@ from typing import Any
 
 import numpy as np
 
+from fastfx.analysis.dialect import PURE, UNKNOWN, Dialect, Effect
+from fastfx.analysis.python_effects import python_effect
 from fastfx.ir.module import Attributes, attribute
 from fastfx.numpy.effects import function_effect, method_effect
 from fastfx.numpy.sizes import allocated_size, is_plain_array, owner_of, stored_size
-from fastfx.passes.dialect import PURE, UNKNOWN, Dialect, Effect
-from fastfx.passes.operators import python_effect
-from fastfx.passes.quantization import DEQUANTIZES, is_dequantized, may_be_quantized
+from fastfx.passes.fold.names import unused_names
+from fastfx.passes.fold.quantization import DEQUANTIZES, is_dequantized, may_be_quantized
 
 _OPAQUE = Effect(unfoldable="it is not an array or an immutable value", container=True)
 _ABSENT = Effect(unfoldable="the graph has no module that holds it", container=True)
@@ -115,8 +115,7 @@ class NumpyDialect(Dialect):
 
     def unused_names(self, count: int) -> list[str]:
         """Return names for `count` constants that the module does not have yet."""
-        names = (f"_folded_constant{number}" for number in itertools.count())
-        return list(itertools.islice((n for n in names if not hasattr(self.root, n)), count))
+        return unused_names("_folded_constant", count, lambda name: hasattr(self.root, name))
 
     def _find(self, target: str) -> Any:
         return _ABSENT if self.root is None else attribute(self.root, target, _ABSENT)

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from fastfx.passes.dialect import ALL, PURE, RANDOM, UNKNOWN, VIEW, Effect
-from fastfx.passes.operators import python_effect
+from fastfx.analysis.dialect import ALL, PURE, RANDOM, UNKNOWN, VIEW, Effect
+from fastfx.analysis.python_effects import python_effect
 
 _GROWS = Effect(grows=True)
 _ALIASES = Effect(aliases=ALL)

@@ -7,16 +7,21 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 import numpy as np
+from xxhash import xxh3_128_digest
 
 from fastfx.formats import check_format
-from fastfx.ir.executor import Executor
+from fastfx.ir.code.executor import Executor
 from fastfx.ir.graph import Graph
 from fastfx.ir.module import GraphModule, attribute, attribute_targets
 from fastfx.numpy.dialect import NumpyDialect
+from fastfx.numpy.language import NumpyLanguage
 from fastfx.numpy.sizes import is_plain_array, owner_of
-from fastfx.passes.fold import find_constants
-from fastfx.passes.folding import SIZE_LIMIT, Folding
-from fastfx.passes.report import FoldReport
+from fastfx.passes import eliminate_common_subexpressions
+from fastfx.passes.constant_folding import find_constants
+from fastfx.passes.fold.cache import FoldCache
+from fastfx.passes.fold.plan import SIZE_LIMIT, FoldPlan
+from fastfx.passes.report import FoldReport, SimplifyReport
+from fastfx.rewrite import Rewriter
 
 _FORMAT = 1
 
@@ -29,8 +34,7 @@ def fold_constants(
     size_limit: int = SIZE_LIMIT,
 ) -> FoldedModule:
     """Return a module that shares the model's arrays and computes its constant part once."""
-    source, skipped = _private_copy(model, skip)
-    return FoldedModule(source, skipped, pure, size_limit)
+    return FoldedModule(_unfolded(model), skip, pure, size_limit)
 
 
 def freeze(
@@ -41,53 +45,80 @@ def freeze(
     size_limit: int = SIZE_LIMIT,
 ) -> GraphModule:
     """Return a plain module that holds the constants, and only the arrays it still reads."""
-    source, skipped = _private_copy(model, skip)
+    original = _unfolded(model)
+    source = copy.copy(original)
     dialect = NumpyDialect(source, pure)
-    folding = _find(source, dialect, skipped, size_limit=size_limit)
-    frozen = GraphModule(source, folding.remaining_graph(dialect.attach(folding.values)))
+    plan = _find(original.graph, dialect, skip, size_limit=size_limit)
+    frozen = GraphModule(source, plan.remaining_graph(dialect.attach(plan.values)))
     if not hasattr(frozen, "report"):  # The model's own attribute of that name comes first.
-        frozen.report = folding.report
+        frozen.report = plan.report
     return frozen
 
 
-def _private_copy(
-    model: GraphModule | FoldedModule, skip: Callable[[Any], bool] | None
-) -> tuple[GraphModule, frozenset[str]]:
-    """Return the model with a graph that nobody else can edit, and the names to skip in that."""
-    original = model._source if isinstance(model, FoldedModule) else model
-    source = copy.copy(original)
-    pairs = zip(original.graph.nodes, source.graph.nodes, strict=False)
-    return source, frozenset(ours.name for node, ours in pairs if skip and skip(node))
+def simplify(
+    model: GraphModule | FoldedModule,
+    rewriter: Rewriter,
+    *,
+    skip: Callable[[Any], bool] | None = None,
+    pure: Collection[Any] = (),
+    size_limit: int = SIZE_LIMIT,
+) -> GraphModule:
+    """Apply a user's rules, merge and prune, and freeze what is left."""
+    original = _unfolded(model)
+    source, skipped = copy.copy(original), _Recompiled(original, skip).skipped
+    dialect = NumpyDialect(source, pure)
+    rewriter.run(source.graph, NumpyLanguage(dialect, source.graph, skipped))
+    eliminate_common_subexpressions(source.graph, pure=pure, dialect=dialect)
+    frozen = freeze(source, skip=lambda n: n.name in skipped, pure=pure, size_limit=size_limit)
+    if isinstance(frozen.report, FoldReport):
+        frozen.report = SimplifyReport(**vars(frozen.report), rules=rewriter.report)
+    return frozen
 
 
-def _find(
-    source: GraphModule, dialect: NumpyDialect, skipped: frozenset[str], **options: Any
-) -> Folding:
-    skip = (lambda node: node.name in skipped) if skipped else None
-    return find_constants(source.graph, dialect, skip=skip, pure=dialect.pure, **options)
+def _unfolded(model: GraphModule | FoldedModule) -> GraphModule:
+    return model._source if isinstance(model, FoldedModule) else model
+
+
+def _find(graph: Graph, dialect: NumpyDialect, skip: Any, **options: Any) -> FoldPlan:
+    return find_constants(graph, dialect, skip=skip, pure=dialect.pure, **options)
 
 
 class FoldedModule:
-    """A graph module whose constant part is computed once, and again when its arrays change.
+    """A module that shares a graph module's attributes, and computes its constant part once.
 
-    Attributes are read and set as on the original. NumPy does not record writes, so each call
-    compares the arrays that constants were computed from with a copy of their bytes.
+    NumPy does not record writes, so each call checks the arrays that constants came from by their
+    checksums, and folds again if one has changed.
     """
 
     _source: GraphModule
-    _options: tuple[frozenset[str], Collection[Any], int]
-    _fold: _Fold
+    _options: tuple[Callable[[Any], bool] | None, Collection[Any], int]
+    _recompiled: _Recompiled
+    _folds: FoldCache[_ArrayFold]
 
     def __init__(
-        self, source: GraphModule, skipped: frozenset[str], pure: Collection[Any], size_limit: int
+        self,
+        source: GraphModule,
+        skip: Callable[[Any], bool] | None,
+        pure: Collection[Any],
+        size_limit: int,
     ) -> None:
-        options = (skipped, copy.copy(pure), size_limit)
-        vars(self).update(_source=source, _options=options, _fold=_Fold(source, *options))
+        vars(self).update(_source=source, _options=(skip, copy.copy(pure), size_limit))
+        vars(self).update(_recompiled=_Recompiled(source, skip), _folds=FoldCache())
+        self._current()
+
+    def _current(self) -> _ArrayFold:
+        return self._folds.current(None, self._fold)
+
+    def _fold(self, _: None) -> _ArrayFold:
+        skip, pure, size_limit = self._options
+        if self._recompiled.code is not self._source._compiled:
+            vars(self)["_recompiled"] = _Recompiled(self._source, skip)
+        return _ArrayFold(self._source, self._recompiled, pure, size_limit)
 
     @property
     def graph(self) -> Graph:
         """The graph that runs on each call. It is for reading: edits to it have no effect."""
-        return self._fold.graph
+        return self._current().graph
 
     @property
     def code(self) -> str:
@@ -97,24 +128,24 @@ class FoldedModule:
     @property
     def report(self) -> FoldReport:
         """What was folded, and why other nodes were left."""
-        return self._fold.report
+        return self._current().report
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         """Return what the original module would."""
-        source, fold = self._source, self._fold
-        if not fold.is_current(source):
-            fold = vars(self)["_fold"] = _Fold(source, *self._options)
-        if np.geterr()["under"] != "ignore" or fold.may_be_written_through((args, kwargs)):
+        source = self._source
+        fold = self._folds.for_call(None, self._fold) if np.geterr()["under"] == "ignore" else None
+        if fold is None or fold.may_be_written_through((args, kwargs)):
             return source(*args, **kwargs)
         return fold.executor.run(source, args, kwargs, fold.values)
 
     __call__ = forward
 
     def __getattr__(self, name: str) -> Any:
-        if "_fold" not in vars(self) or name == "recompile":
+        if "_folds" not in vars(self) or name == "recompile":
             raise AttributeError(f"a FoldedModule has no attribute {name!r}")
-        if name in self._fold.names:
-            return self._fold.values[self._fold.names[name]]
+        fold = self._folds.peek(None)
+        if fold is not None and name in fold.names:
+            return fold.values[fold.names[name]]
         return getattr(self._source, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -126,14 +157,24 @@ class FoldedModule:
         return FoldedModule(copy.copy(self._source), *self._options)
 
     def __getstate__(self) -> tuple[Any, ...]:
-        return _FORMAT, self._source, *self._options
+        return _FORMAT, self._source, self._recompiled.skipped, *self._options[1:]
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         check_format("FoldedModule", state[0], _FORMAT)
-        FoldedModule.__init__(self, *state[1:])
+        _, source, skipped, *options = state
+        FoldedModule.__init__(self, source, lambda node: node.name in skipped, *options)
 
 
-class _Snapshotting(NumpyDialect):
+class _Recompiled:
+    """A module's graph as of its last `recompile()`, and the names of the nodes to skip in it."""
+
+    def __init__(self, module: GraphModule, skip: Callable[[Any], bool] | None) -> None:
+        self.code, self.graph = module._compiled, copy.deepcopy(module.graph)
+        pairs = zip(module.graph.nodes, self.graph.nodes, strict=False)
+        self.skipped = frozenset(ours.name for node, ours in pairs if skip and skip(node))
+
+
+class _WatchingNumpyDialect(NumpyDialect):
     """Notes each array before it is read, so that a write by another thread cannot slip by."""
 
     def __init__(self, root: GraphModule, pure: Collection[Any]) -> None:
@@ -143,41 +184,46 @@ class _Snapshotting(NumpyDialect):
     def load(self, node: Any) -> Any:
         value = super().load(node)
         if is_plain_array(value) and node.target not in self.snapshots:
-            saved = None if _is_read_only(value) else _bytes_of(value).tobytes()
+            saved = None if _is_read_only(value) else _checksum(value)
             self.snapshots[node.target] = value, _layout(value), saved
         return value
 
 
-class _Fold:
-    """One folding of a module, with what it assumed. It never changes, so threads share it."""
+class _ArrayFold:
+    """One fold of a module, with what it assumed. It never changes, so threads share it."""
 
     def __init__(
-        self, source: GraphModule, skipped: frozenset[str], pure: Collection[Any], size_limit: int
+        self, source: GraphModule, recompiled: _Recompiled, pure: Collection[Any], size_limit: int
     ) -> None:
-        dialect = _Snapshotting(source, pure)
-        self._bindings = {name: attribute(source, name) for name in attribute_targets(source.graph)}
-        folding = _find(source, dialect, skipped, size_limit=size_limit, keep_sources=True)
-        names = dialect.unused_names(len(folding.values))
+        graph, skipped = recompiled.graph, recompiled.skipped
+        self._source, self._code = source, recompiled.code
+        self._bindings = {name: attribute(source, name) for name in attribute_targets(graph)}
+        dialect = _WatchingNumpyDialect(source, pure)
+        skip = (lambda node: node.name in skipped) if skipped else None
+        plan = _find(graph, dialect, skip, size_limit=size_limit, keep_sources=True)
+        names = dialect.unused_names(len(plan.values))
         self.names = {name: index for index, name in enumerate(names)}
-        self.values = tuple(folding.values)
-        self.graph = folding.remaining_graph(names)
+        self.values = tuple(plan.values)
+        self.graph = plan.remaining_graph(names)
         self.executor = Executor(self.graph, names)
-        self.report = folding.report
-        self._writes_inputs = folding.writes_inputs
+        self.report = plan.report
+        self._writes_inputs = plan.writes_inputs
         read, copied = (
             [dialect.snapshots[t] for t in {n.target for n in nodes} if t in dialect.snapshots]
-            for nodes in (folding.sources(), folding.copied_sources())
+            for nodes in (plan.sources(), plan.copied_sources())
         )
         self._layouts = [(array, layout) for array, layout, _ in read]
         self._contents = [(array, saved) for array, _, saved in copied if saved is not None]
 
-    def is_current(self, source: GraphModule) -> bool:
+    def is_current(self) -> bool:
         """Tell whether the module's attributes are still what they were."""
         return (
-            all(attribute(source, name) is value for name, value in self._bindings.items())
+            self._source._compiled is self._code
+            and all(
+                attribute(self._source, name) is value for name, value in self._bindings.items()
+            )
             and all(_layout(array) == layout for array, layout in self._layouts)
-            # Unlike ==, startswith compares with an array's memory without copying it.
-            and all(saved.startswith(_bytes_of(array).data) for array, saved in self._contents)
+            and all(_checksum(array) == saved for array, saved in self._contents)
         )
 
     def may_be_written_through(self, argument: Any) -> bool:
@@ -197,10 +243,10 @@ def _layout(array: np.ndarray[Any, Any]) -> tuple[Any, ...]:
     return array.shape, array.strides, array.dtype
 
 
-def _bytes_of(array: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
-    return array.ravel("K").view(np.uint8)
+def _checksum(array: np.ndarray[Any, Any]) -> bytes:
+    return xxh3_128_digest(array.ravel("K").view(np.uint8).data)
 
 
 def _is_read_only(array: np.ndarray[Any, Any]) -> bool:
-    """The writeable flag proves nothing: it can be set again, and older views ignore it."""
+    """Tell whether an array lies in a `bytes`. Older views ignore the writeable flag."""
     return not array.flags.writeable and type(owner_of(array)) is bytes

@@ -1,7 +1,7 @@
-"""Constant folding for ONNX models."""
+"""Constant folding and simplification for ONNX models."""
 
-from fastfx.onnx.api import fold, fold_file
+from fastfx.onnx.api import fold, fold_file, simplify, simplify_file
 from fastfx.onnx.exporter import export
 from fastfx.onnx.report import Report
 
-__all__ = ["Report", "export", "fold", "fold_file"]
+__all__ = ["Report", "export", "fold", "fold_file", "simplify", "simplify_file"]

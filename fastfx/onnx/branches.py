@@ -1,26 +1,22 @@
-"""Replace each If on a constant by the branch that it takes."""
+"""Replace each If whose condition is known by the branch that it takes."""
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from itertools import count
 from operator import getitem
 
 from fastfx.ir.node import Node
-from fastfx.onnx import fields as F
-from fastfx.onnx import kernels
-from fastfx.onnx.model import Model, Scope
-from fastfx.onnx.wire import Message, field
+from fastfx.onnx.model.model import Model, Scope
+from fastfx.onnx.proto import fields as F
+from fastfx.onnx.proto.wire import Message, field
 
 
-def inline_branches(model: Model) -> int:
-    """Return how many If nodes went."""
-    inlined = 0
+def inline_branches(model: Model, taken: Mapping[Node, Scope]) -> None:
+    """Put the given branch in place of each If, and erase the other."""
     gone: set[Node] = set()
     untaken: set[Scope] = set()
-    for node in model.calls("If"):
-        branch = _taken_branch(model, node)
-        if branch is None:
-            continue
+    for node, branch in taken.items():
         # The branch's nodes already stand before the If: they only change scope.
         branch.inlined = True
         untaken.update(scope for scope in node.target.scopes if scope is not branch)
@@ -31,28 +27,12 @@ def inline_branches(model: Model) -> int:
             for output in [user for user in node.users if user.target is getitem]:
                 output.replace_all_uses_with(branch.end.args[output.args[1]])
                 gone.add(output)
-        inlined += 1
-    if inlined:
+    if taken:
         model.erase(gone, untaken)
-    return inlined
+        _rename_inlined_nodes(model)
 
 
-def _taken_branch(model: Model, node: Node) -> Scope | None:
-    """Return the branch that a well-formed If is sure to take."""
-    operator = node.target
-    if len(node.args) != 1 or (operator.opset or 0) > kernels.NEWEST_OPSET:
-        return None
-    condition = model.small_value(node.args[0])
-    if condition is None or condition.dtype != bool or condition.size != 1:
-        return None
-    attribute = operator.attribute("then_branch" if condition.item() else "else_branch")
-    branch = attribute.parts[0][1] if attribute and len(attribute.parts) == 1 else None
-    if not isinstance(branch, Scope) or branch.inputs or branch.pinned:
-        return None
-    return branch if len(branch.outputs) == len(operator.present) else None
-
-
-def rename_inlined_nodes(model: Model) -> None:
+def _rename_inlined_nodes(model: Model) -> None:
     """Give a new name to each node from a branch whose own is taken in the graph that it joined."""
     suffixes = count(1)
     for scope, nodes in model.members().items():

@@ -2,29 +2,30 @@
 
 from __future__ import annotations
 
-from fastfx.onnx.model import Model, Scope
-from fastfx.onnx.operators import Operator
+from fastfx.onnx.model.model import Model, Scope
+from fastfx.onnx.model.operators import Operator
 
 
-def called_functions(model: Model, roots: set[Scope]) -> set[Scope]:
-    """Return the functions that the main graph or one of `roots` calls, directly or not."""
+def uncalled_functions(model: Model, spared: set[Scope]) -> set[Scope]:
+    """Return the functions that neither the main graph nor one of `spared` reaches."""
     if not model.functions:
         return set()
     members = model.members()
-    seen = {model.main, *roots}
+    seen = {model.main, *spared}
     pending = list(seen)
     while pending:
-        for node in members[pending.pop()]:
+        scope = pending.pop()
+        reached = set(scope.carried_calls)
+        for node in members[scope]:
             if type(operator := node.target) is Operator:
-                reached = {operator.function, *operator.scopes} - seen
-                seen.update(scope for scope in reached if scope is not None)
-                pending.extend(scope for scope in reached if scope is not None)
-    return seen.intersection(model.functions)
+                reached.update(operator.scopes, [operator.function] if operator.function else [])
+        pending.extend(reached - seen)
+        seen |= reached
+    return set(model.functions) - seen
 
 
 def drop_uncalled_functions(model: Model, spared: set[Scope]) -> None:
-    """Remove the functions that neither the main graph nor one that is `spared` needs."""
-    needed = called_functions(model, spared)
-    if len(needed) < len(model.functions):
-        model.erase(set(), set(model.functions) - needed)
-        model.functions = [function for function in model.functions if function in needed]
+    """Remove the functions that neither the main graph nor one of `spared` reaches."""
+    if uncalled := uncalled_functions(model, spared):
+        model.erase(set(), uncalled)
+        model.functions = [function for function in model.functions if function not in uncalled]

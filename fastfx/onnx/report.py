@@ -1,14 +1,26 @@
-"""The account of a folded ONNX file."""
+"""The account of a folded or simplified ONNX file."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from fastfx.formats import Versioned
+from fastfx.tables import Reason, change_table, count_row, grouped_reasons, size_row, wrapped
 
-_REASONS_SHOWN = 20
+_RULES_SHOWN = 6
+
+
+@dataclass
+class Outcome:
+    """What a transform tells of its work. The fields become those of a `Report`."""
+
+    skipped: Sequence[dict[str, str]] = ()
+    notes: list[str] = field(default_factory=list)
+    rules: dict[str, int] = field(default_factory=dict)
+    declined: Sequence[dict[str, str]] = ()
 
 
 @dataclass(frozen=True)
@@ -19,14 +31,16 @@ class Report(Versioned):
         operators: The number of nodes of each operator.
         initializers, initializer_bytes: Their number, and the size of their data.
         file_bytes: The size of the model's files, external data included.
-        files: The files that were written, the model first.
-        skipped: For each node that stays although its inputs are constant, its `operator`, its
-            first `output` and the `reason`.
+        files: The files that were written, the model first. A dry run has none.
+        skipped: For each node that might have folded and stays, its `operator`, its first `output`,
+            the `reason` and, if there is one, the `option` that would help.
         notes: What else kept the fold from going as far as it might.
         difference: The largest that the check found in any output, if there was a check.
+        rules: How often `simplify` used each rewrite rule.
+        declined: The rewrites that `simplify` matched and did not make, in the form of `skipped`.
     """
 
-    _FORMAT = 1
+    _FORMAT = 2
 
     operators: dict[str, tuple[int, int]]
     initializers: tuple[int, int]
@@ -36,6 +50,8 @@ class Report(Versioned):
     skipped: tuple[dict[str, str], ...]
     notes: tuple[str, ...]
     difference: float | None
+    rules: dict[str, int] = field(default_factory=dict)
+    declined: tuple[dict[str, str], ...] = ()
 
     @property
     def nodes(self) -> tuple[int, int]:
@@ -47,64 +63,36 @@ class Report(Versioned):
         """Return the report in a form that `json` can write."""
         return {"nodes": self.nodes, **asdict(self)}
 
+    def __setstate__(self, state: tuple[int, dict[str, Any]]) -> None:
+        version, fields = state
+        if version == 1:
+            state = 2, {**fields, "rules": {}, "declined": ()}
+        super().__setstate__(state)
+
     def __str__(self) -> str:
-        by_change = sorted(self.operators.items(), key=lambda row: (row[1][1] - row[1][0], row[0]))
-        rows = [("operator", "before", "after", "change")]
-        rows += [_counts(_printable(label), *pair) for label, pair in by_change]
         totals = [
-            _counts("all nodes", *self.nodes),
-            _counts("initializers", *self.initializers),
-            _sizes("initializer size", *self.initializer_bytes),
-            _sizes("file size", *self.file_bytes),
+            count_row("all nodes", *self.nodes),
+            count_row("initializers", *self.initializers),
+            size_row("initializer size", *self.initializer_bytes),
+            size_row("file size", *self.file_bytes),
         ]
-        lines = _table(rows + totals)
-        rule = "-" * len(lines[0])
-        lines[len(rows) : len(rows)] = [rule]
-        lines.insert(1, rule)
-        lines += [*self._reasons(), *(_printable(f"note: {note}") for note in self.notes)]
+        lines = change_table(self.operators, totals)
+        if self.rules:
+            used = [f"{name} {uses:,}" for name, uses in Counter(self.rules).most_common()]
+            more = f" and {len(used) - _RULES_SHOWN} more" if len(used) > _RULES_SHOWN else ""
+            lines += ["", *wrapped(f"rules used: {', '.join(used[:_RULES_SHOWN])}{more}")]
+        lines += grouped_reasons("not folded:", _reasons(self.skipped))
+        lines += grouped_reasons("not rewritten:", _reasons(self.declined))
+        for note in self.notes:
+            lines += wrapped(f"note: {note}")
         if self.difference is not None:
             verdict = f"differ by at most {self.difference:.2g}" if self.difference else "are equal"
             lines.append(f"check passed: under onnxruntime, the outputs {verdict}")
         return "\n".join(lines)
 
-    def _reasons(self) -> list[str]:
-        groups: dict[tuple[str, str], list[str]] = {}
-        for entry in self.skipped:
-            groups.setdefault((entry["operator"], entry["reason"]), []).append(entry["output"])
-        lines = ["", "skipped, although their inputs are constant:"] if groups else []
-        commonest = sorted(groups.items(), key=lambda group: -len(group[1]))
-        for (operator, reason), outputs in commonest[:_REASONS_SHOWN]:
-            others = f" and {len(outputs) - 1:,} more" if len(outputs) > 1 else ""
-            lines.append(_printable(f"  {operator} ({outputs[0]}{others}): {reason}"))
-        if len(groups) > _REASONS_SHOWN:
-            lines.append(f"  and {len(groups) - _REASONS_SHOWN:,} more reasons: --json lists all")
-        return lines
 
-
-def _printable(text: str) -> str:
-    """Keep a name from the file from breaking a line or steering the terminal."""
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
-
-
-def _counts(label: str, before: int, after: int) -> tuple[str, str, str, str]:
-    return label, f"{before:,}", f"{after:,}", f"{after - before:+,}" if after != before else ""
-
-
-def _sizes(label: str, before: int, after: int) -> tuple[str, str, str, str]:
-    change = ("+" if after > before else "-") + _size(abs(after - before))
-    return label, _size(before), _size(after), change if after != before else ""
-
-
-def _size(count: int) -> str:
-    for unit, scale in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
-        if count >= scale:
-            return f"{count / scale:.1f} {unit}"
-    return f"{count} B"
-
-
-def _table(rows: Sequence[tuple[str, ...]]) -> list[str]:
-    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
+def _reasons(entries: Iterable[dict[str, str]]) -> list[Reason]:
     return [
-        "   ".join([label.ljust(first), *map(str.rjust, cells, widths)]).rstrip()
-        for label, *cells in rows
+        Reason(entry["operator"], entry["output"], entry["reason"], entry.get("option", ""))
+        for entry in entries
     ]

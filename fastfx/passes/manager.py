@@ -9,11 +9,11 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
+from fastfx.analysis.comparison import Numbers
 from fastfx.errors import FastfxError
 from fastfx.formats import Versioned
 from fastfx.ir.flow import Flow
-from fastfx.passes.comparison import Numbers
-from fastfx.passes.subject import Subject
+from fastfx.passes.subject import Subject, is_program
 
 Pass = Callable[[Any], Any]
 
@@ -54,6 +54,12 @@ class PassReport(Versioned):
     def changed(self) -> bool:
         """Whether any pass changed anything."""
         return any(run.changed for run in self.runs)
+
+    modified = changed  # With `graph_module`, what PyTorch's pass manager reads.
+
+    @property
+    def graph_module(self) -> Any:
+        return Subject(self.subject).module
 
     def __bool__(self) -> bool:
         return self.changed
@@ -164,7 +170,7 @@ def _read_result(result: Any, subject: Any) -> tuple[Any, bool | None]:
         if result is not subject.graph:
             subject.graph = result
         return subject, None
-    if hasattr(result, "create_node") or hasattr(result, "recompile"):
+    if hasattr(result, "create_node") or hasattr(result, "recompile") or is_program(result):
         return result, None
     return subject, None
 

@@ -6,6 +6,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from fastfx.formats import Versioned
+from fastfx.rewrite.report import RewriteReport
 
 _REASONS_SHOWN = 12
 
@@ -46,3 +47,13 @@ class FoldReport(Versioned):
         if len(counts) > _REASONS_SHOWN:
             lines.append(f"  and {len(counts) - _REASONS_SHOWN:,} more reasons, in .left")
         return "\n".join(lines)
+
+
+@dataclass(frozen=True)
+class SimplifyReport(FoldReport):
+    """The account of a fold, and under `rules` that of the rewriting before it."""
+
+    rules: RewriteReport = field(default_factory=RewriteReport)
+
+    def __str__(self) -> str:
+        return f"{self.rules}\n{super().__str__()}"

@@ -37,7 +37,7 @@ def sort_topologically(subject, *, dialect=None):
     work = Subject(subject, dialect)
     cdef Flow flow = Flow(work.graph)
     if flow.is_sorted:
-        return False
+        return work.result(False)
     cdef list order = stable_order(flow)
     with work.editing():
         previous = order[0]
@@ -48,7 +48,7 @@ def sort_topologically(subject, *, dialect=None):
             if previous.next is not node:
                 previous.append(node)
             previous = node
-    return True
+    return work.result(True)
 
 
 def stable_order(Flow flow not None):
@@ -87,7 +87,10 @@ def stable_order(Flow flow not None):
 
 
 cdef list find_cycle(Flow flow, Ints unmet):
-    """Every node that is left over has an input that is too, so following those must loop."""
+    """Return a cycle among the nodes that sorting left over.
+
+    Every node that is left over has an input that is too, so following those must loop.
+    """
     cdef Ints path = Ints(), step_of = Ints(flow.size, -1)
     cdef Py_ssize_t k, i = 0
     while not unmet.at[i]:

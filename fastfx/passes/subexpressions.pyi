@@ -1,8 +1,8 @@
 from collections.abc import Collection
 from typing import Any
 
-from fastfx.passes.dialect import Dialect
+from fastfx.analysis.dialect import Dialect
 
 def eliminate_common_subexpressions(
     subject: Any, *, pure: Collection[Any] = ..., dialect: Dialect | None = None
-) -> bool: ...
+) -> int: ...

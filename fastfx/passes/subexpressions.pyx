@@ -6,11 +6,11 @@ from cpython.exc cimport PyErr_CheckSignals
 from fastfx.ir.flow cimport Flow, prefetch_arguments
 from fastfx.ir.ints cimport Ints
 from fastfx.ir.layout cimport OUTPUT
-from fastfx.passes.comparison cimport Numbers, hash_arguments, same_arguments
+from fastfx.analysis.comparison cimport Numbers, hash_arguments, same_arguments
 from fastfx.passes.edits cimport erase_nodes, replace_inputs
-from fastfx.passes.effects cimport IMPURE, JOINS, SETS_MODE, UNKNOWN, WRITES, Effects
-from fastfx.passes.storage cimport (
-    ESCAPES, HAS_MUTABLE_LITERAL, OF_SOURCE, Storage, group_of, is_written, state_of,
+from fastfx.analysis.effects cimport IMPURE, JOINS, SETS_MODE, UNKNOWN, WRITES, Effects
+from fastfx.analysis.aliases cimport (
+    ESCAPES, HAS_MUTABLE_LITERAL, OF_SOURCE, AliasSets, group_of, is_written, state_of,
 )
 
 from operator import getitem
@@ -22,16 +22,15 @@ def eliminate_common_subexpressions(subject, *, pure=(), dialect=None):
     """Merge pure nodes that compute the same value, and tell whether there were any.
 
     Nodes are not merged across a write to what they read, a change of mode or an unknown call,
-    nor if either result is written, nor if the caller gets both. `pure` lists targets that the
-    user vouches for.
+    nor if either result is written, nor if the caller gets both, or in PyTorch either. `pure` lists
+    targets that the user vouches for.
     """
     work = Subject(subject, dialect, pure)
-    cdef Numbering numbering = Numbering(Storage(Effects(work.graph, work.dialect, pure)))
-    if not numbering.repeats:
-        return False
-    with work.editing():
-        merge(numbering.flow, numbering.originals)
-    return True
+    cdef Numbering numbering = Numbering(AliasSets(Effects(work.graph, work.dialect, pure)))
+    if numbering.repeats:
+        with work.editing():
+            merge(numbering.flow, numbering.originals)
+    return work.result(numbering.repeats > 0)
 
 
 @cython.final
@@ -39,7 +38,7 @@ def eliminate_common_subexpressions(subject, *, pure=(), dialect=None):
 cdef class Numbering:
     """Finds, for each node, the earliest node that can stand in for it."""
 
-    cdef Storage storage
+    cdef AliasSets storage
     cdef Flow flow
     cdef Numbers numbers
     cdef Ints originals  # by position
@@ -50,8 +49,9 @@ cdef class Numbering:
     cdef Ints latest_write  # by group
     cdef Py_ssize_t latest_barrier, latest_source_write, latest_outside_write
 
-    def __cinit__(self, Storage storage not None):
+    def __cinit__(self, AliasSets storage not None):
         cdef Py_ssize_t i, room = 16, size = storage.flow.size
+        cdef bint tracks_gradients = storage.effects.dialect.tracks_gradients
         while room < 2 * size:
             room *= 2
         self.storage, self.flow = storage, storage.flow
@@ -65,11 +65,15 @@ cdef class Numbering:
             prefetch_arguments(self.flow, i)
             if storage.effects.flags.at[i] & IMPURE:
                 self.note_effects(i)
-            elif not storage.marks.at[i] & HAS_MUTABLE_LITERAL and not is_written(storage, i):
+            elif not (
+                storage.marks.at[i] & HAS_MUTABLE_LITERAL
+                or is_written(storage, i)
+                or tracks_gradients and self.returned.at[i]
+            ):
                 self.number(i)
 
     cdef int note_effects(self, Py_ssize_t i) except -1:
-        cdef Storage storage = self.storage
+        cdef AliasSets storage = self.storage
         cdef Py_ssize_t k, group
         if storage.effects.flags.at[i] & (UNKNOWN | SETS_MODE):
             self.latest_barrier = i
@@ -110,7 +114,10 @@ cdef class Numbering:
         return latest > earlier
 
     cdef Py_ssize_t latest_change(self, Py_ssize_t place) noexcept:
-        """Sources are told apart by the dialect, but an input may be any memory from outside."""
+        """Return the position of the latest write that may have changed a place.
+
+        Sources are told apart by the dialect, but an input may be any memory from outside.
+        """
         cdef Py_ssize_t group = group_of(self.storage, place), latest = self.latest_write.at[group]
         if self.storage.origins.at[group]:
             latest = max(latest, self.latest_outside_write)
@@ -123,7 +130,7 @@ cdef class Numbering:
         return kinds.at[i] == kinds.at[j] and same_arguments(self.numbers, i, self.numbers, j)
 
 
-cdef Ints returned_results(Storage storage):
+cdef Ints returned_results(AliasSets storage):
     """Mark the nodes that may make something new which the caller gets.
 
     An input may be a list, so `a * b` on values made from inputs may hold the items of `a`. It

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import keyword
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -13,26 +13,31 @@ import torch
 from torch import Tensor, fx, nn
 from torch.nn.utils.parametrize import type_before_parametrizations
 
+from fastfx.analysis.dialect import UNKNOWN, Effect
+from fastfx.errors import FastfxError
 from fastfx.formats import check_format
+from fastfx.ir.code.executor import Executor
 from fastfx.ir.module import attribute, attribute_targets
-from fastfx.passes.dialect import UNKNOWN, Effect
 from fastfx.passes.report import FoldReport
-from fastfx.torch.building import graph_module, initialize
-from fastfx.torch.convert import to_fx
-from fastfx.torch.dialect import CONSTANT_PREFIX, TorchDialect
-from fastfx.torch.effects.modules import shallow_twin
-from fastfx.torch.effects.rules import union
-from fastfx.torch.folder import Folder
+from fastfx.torch.capture.interpreter import Untraceable
+from fastfx.torch.dialect import settings
+from fastfx.torch.dialect.dialect import CONSTANT_PREFIX, TorchDialect, runs_its_graph
+from fastfx.torch.dialect.effects.specs import union
 from fastfx.torch.folding import unfolded
-from fastfx.torch.options import Options
-from fastfx.torch.pickling import copy_hooks, exact_reduction, graph_call
-from fastfx.torch.watching import ambient
+from fastfx.torch.fx.building import graph_module, initialize
+from fastfx.torch.fx.convert import to_fx
+from fastfx.torch.fx.modules import shallow_copy
+from fastfx.torch.fx.pickling import copy_hooks, exact_reduction, graph_call
+from fastfx.torch.pipeline.options import FoldOptions
+from fastfx.torch.pipeline.runner import FoldRunner
+from fastfx.torch.pipeline.steps import fold_graph
+from fastfx.torch.snapshot.traced import TracedModule, trace_module
 
 __all__ = ["FoldedGraphModule", "get_unique_attr_name_in_module", "split_const_subgraphs"]
 
 _FORMAT = 1
 _STATE = ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set")
-_OWN = ("const_subgraph_module", "_folder")
+_OWN = ("const_subgraph_module", "_runner", "_unsplit")
 _NO_SIZE_LIMIT = 1 << 40
 
 _last_taken: WeakKeyDictionary[nn.Module, dict[str, int]] = WeakKeyDictionary()
@@ -61,7 +66,9 @@ class FoldedGraphModule(fx.GraphModule):
     const_subgraph_module: Any
     fx_const_folded_attrs_name: Any
     report = FoldReport()
-    _folder: Any
+    _runner: Any
+    _unsplit: Any  # The graph that was split, and the code that came of it.
+    _only_training: bool | None = None  # The mode that is baked into the graph, if any.
 
     def __init__(
         self,
@@ -89,25 +96,34 @@ class FoldedGraphModule(fx.GraphModule):
             if hasattr(self, name):
                 delattr(self, name)
             vars(self)[name] = getattr(root, name, None)
-            options = Options(size_limit=_NO_SIZE_LIMIT)
-            vars(self)["_folder"] = Folder(constants, options, escapes=False)
+            options = FoldOptions(size_limit=_NO_SIZE_LIMIT)
+            vars(self)["_runner"] = FoldRunner(constants, options, escapes=False)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self._folder is None:
+        if self._runner is None:
             return super().__call__(*args, **kwargs)
         if torch.compiler.is_dynamo_compiling():
             return self._call_symbolically(args, kwargs)
-        if self._computes_weights():
-            return self._call_unfolded(args, kwargs)
-        if not self.has_folding_been_run and not ambient.is_transformed():
+        if self._forward_pre_hooks or "parametrizations" in self._modules:
+            return self._call_after_hooks(args, kwargs)
+        if not self.has_folding_been_run and not settings.is_transformed():
             self.run_folding()
-        # On a twin, threads with different grad modes or autocast do not see each other's values.
-        twin = shallow_twin(self, **{self.fx_const_folded_attrs_name: self._compute()})
-        return nn.Module.__call__(twin, *args, **kwargs)
+        # On a copy, threads with different grad modes or autocast do not see each other's values.
+        holder = shallow_copy(self, **{self.fx_const_folded_attrs_name: self._compute()})
+        return nn.Module.__call__(holder, *args, **kwargs)
+
+    def train(self, mode: bool = True) -> FoldedGraphModule:
+        """Set the training mode, unless the other one is baked into the graph."""
+        if self._only_training not in (None, mode):
+            raise FastfxError(
+                f"this module was split with training={self._only_training}, which its code reads: "
+                "set the mode first, and split it again"
+            )
+        return super().train(mode)
 
     def run_folding(self) -> None:
         """Set the attribute that holds the constants, from the weights as they are now."""
-        if self._folder is None:
+        if self._runner is None:
             return
         with torch.inference_mode(False), torch.enable_grad():
             value = self._compute()
@@ -118,35 +134,51 @@ class FoldedGraphModule(fx.GraphModule):
     def _compute(self) -> Any:
         if self._computes_weights():
             return _indexable(type(self.const_subgraph_module).forward(self))
-        return _indexable(self._folder.run((), {}))
+        return _indexable(self._runner.run((), {}))
 
     def _computes_weights(self) -> bool:
-        """A parametrization, or the hook of a pruning, gives a weight to this module alone."""
+        """Tell whether a parametrization or a pruning hook now computes one of the weights."""
         if not self._forward_pre_hooks and "parametrizations" not in self._modules:
             return False
         constants = self.const_subgraph_module
         return not all(hasattr(constants, name) for name in attribute_targets(constants.graph))
 
-    def _call_unfolded(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Compute the constants after the hooks have set the weights."""
-        twin = shallow_twin(self)
+    def _call_after_hooks(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Call the module, and compute the constants only once its hooks have set the weights."""
+        hooked = shallow_copy(self)
 
         def forward(*args: Any, **kwargs: Any) -> Any:
+            # Reading a computed weight may draw random numbers, so the original's order counts.
+            if hooked._computes_weights() and (unsplit := self._unsplit_graph()) is not None:
+                return Executor(unsplit).run(hooked, args, kwargs)
             # Both graphs may read a weight, and reading may change it, as a spectral norm's does.
-            names = twin._modules.get("parametrizations", ())
-            holder = shallow_twin(twin, **{name: getattr(twin, name) for name in names})
-            holder.__class__ = type_before_parametrizations(twin)
+            names = hooked._modules.get("parametrizations", ())
+            holder = shallow_copy(hooked, **{name: getattr(hooked, name) for name in names})
+            holder.__class__ = type_before_parametrizations(hooked)
             vars(holder)[self.fx_const_folded_attrs_name] = holder._compute()
             return type(holder).forward(holder, *args, **kwargs)
 
-        vars(twin)["forward"] = forward
+        vars(hooked)["forward"] = forward
         try:
-            return nn.Module.__call__(twin, *args, **kwargs)
+            return nn.Module.__call__(hooked, *args, **kwargs)
         finally:
-            del vars(twin)["forward"]  # The cycle would keep the constants alive.
+            del vars(hooked)["forward"]  # The cycle would keep the constants alive.
+
+    def _keep_unsplit(self, root: nn.Module, graph: Any) -> None:
+        """Remember the graph that this module was split from, and take what it reads."""
+        if graph is not None:
+            graph.owning_module = None
+            for target in attribute_targets(graph):
+                if attribute(self, target, None) is None:
+                    fx.graph_module._copy_attr(root, self, target)
+            vars(self)["_unsplit"] = (graph, self.code)
+
+    def _unsplit_graph(self) -> fx.Graph | None:
+        """Return the graph that this module was split from, unless it has been edited since."""
+        return self._unsplit[0] if self._unsplit and self._unsplit[1] == self.code else None
 
     def _call_symbolically(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Dynamo cannot follow a twin, but its writes to this module cancel out."""
+        """Call the module under Dynamo, which cannot follow a copy. The two writes cancel out."""
         name = self.fx_const_folded_attrs_name
         stored = getattr(self, name)
         setattr(self, name, _indexable(self.const_subgraph_module.forward()))
@@ -154,24 +186,25 @@ class FoldedGraphModule(fx.GraphModule):
         setattr(self, name, stored)
         return result
 
-    def __copy__(self) -> FoldedGraphModule:
+    def _graphs(self) -> tuple[fx.Graph | None, ...]:
         constants = self.const_subgraph_module
-        return _rebuild(self, *copy.deepcopy((self.graph, constants and constants.graph)))
+        return self.graph, constants and constants.graph, self._unsplit_graph()
+
+    def __copy__(self) -> FoldedGraphModule:
+        return _rebuild(self, *copy.deepcopy(self._graphs()))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> FoldedGraphModule:
-        constants = self.const_subgraph_module
-        graphs = (self.graph, constants and constants.graph)
         state = {name: value for name, value in vars(self).items() if name not in (*_OWN, "_graph")}
         root = nn.Module()
         vars(root).update(copy.deepcopy(state, memo))
-        return _rebuild(root, *copy.deepcopy(graphs, memo))
+        return _rebuild(root, *copy.deepcopy(self._graphs(), memo))
 
     def __reduce__(self) -> tuple[Any, ...]:
         _, (root, graph), state = exact_reduction(self)
         for name in _OWN:
             del state[name]
-        constants = self.const_subgraph_module
-        return _restore, (_FORMAT, root, graph, constants and graph_call(constants.graph))
+        others = (other and graph_call(other) for other in self._graphs()[1:])
+        return _restore, (_FORMAT, root, graph, *others)
 
 
 def split_const_subgraphs(
@@ -183,32 +216,46 @@ def split_const_subgraphs(
     """Split off the nodes of a module that depend on its attributes alone.
 
     Args:
-        module: A GraphModule, or a module for torch.fx to trace. It is left unchanged.
+        module: A GraphModule, or a module that the direct route takes. It is left unchanged.
         skip_folding_node_fn: Nodes for which it is true stay, as do nested graphs that hold one.
         device_for_folded_attrs: Accepted for compatibility. See `FoldedGraphModule`.
         is_impure_node: Nodes for which it is true may do anything to what they receive.
     """
     module = unfolded(module)
-    traced = module if isinstance(module, fx.GraphModule) else _trace(module)
+    captured = None if isinstance(module, fx.GraphModule) else _trace(module)
+    traced: Any = captured.module if captured else module
+    if not runs_its_graph(traced):
+        raise FastfxError("this GraphModule cannot be split: its forward is not just its graph")
     dialect = _Dialect(traced, is_impure_node)
-    skip = skip_folding_node_fn and _with_nested(skip_folding_node_fn)
-    folding = Options(skip).fold(traced.graph, dialect, keep_sources=True)
+    options = FoldOptions(skip_folding_node_fn)
+    name = get_unique_attr_name_in_module(traced, CONSTANT_PREFIX)
+
+    def targets(values: Sequence[Any]) -> list[str]:
+        is_single = len(values) == 1 and type(values[0]) is not tuple
+        return [name] if is_single else [f"{name}.{index}" for index in range(len(values))]
+
+    result = fold_graph(
+        traced.graph, dialect, options, inline=False, names=targets, keep_sources=True
+    )
     root = nn.Module()
     vars(root).update(vars(traced))
-    name, targets, const_graph = None, [], None
-    if folding.values:
-        name = get_unique_attr_name_in_module(traced, CONSTANT_PREFIX)
-        const_graph = to_fx(folding.constant_graph())
-        if len(folding.values) == 1 and type(folding.values[0]) is not tuple:
-            targets, vars(root)[name] = [name], folding.values[0]
-            output = const_graph.output_node()
-            output.args = (*output.all_input_nodes,)
-        else:
-            targets = [f"{name}.{index}" for index in range(len(folding.values))]
-            vars(root)[name] = _Constants(folding.values)
-    graph = to_fx(folding.remaining_graph(targets))
-    folded = FoldedGraphModule(root, graph, const_graph, name, device_for_folded_attrs)
-    folded.report = folding.report
+    const_graph = to_fx(result.plan.constant_graph()) if result.constants else None
+    if const_graph is not None and name in result.constants:
+        vars(root)[name] = result.constants[name]
+        output = const_graph.output_node()
+        output.args = (*output.all_input_nodes,)
+    elif const_graph is not None:
+        vars(root)[name] = _Constants(result.constants.values())
+    folded = FoldedGraphModule(
+        root,
+        to_fx(result.graph),
+        const_graph,
+        name if const_graph else None,
+        device_for_folded_attrs,
+    )
+    folded.report = result.report
+    folded._only_training = module.training if captured and captured.reads_training else None
+    folded._keep_unsplit(traced, const_graph and copy.deepcopy(traced.graph))
     copy_hooks(root, folded)
     return folded
 
@@ -249,32 +296,14 @@ class _Dialect(TorchDialect):
         return union(effect, UNKNOWN) if self._is_impure(node) else effect
 
 
-class _Tracer(fx.Tracer):
-    """By default torch.fx runs a buffer's update once while tracing, and leaves it out."""
-
-    proxy_buffer_attributes = True
-
-
-def _trace(module: nn.Module) -> fx.GraphModule:
-    root = shallow_twin(module)  # Tracing stores the tensors that it makes on the root.
+def _trace(module: nn.Module) -> TracedModule:
     try:
-        graph = _Tracer().trace(root)
-    except (fx.proxy.TraceError, TypeError, RuntimeError):
-        return fx.symbolic_trace(root)  # Its Python code needs the value of a buffer.
-    return fx.GraphModule(root, graph)
-
-
-def _with_nested(skip: Callable[[fx.Node], bool]) -> Callable[[fx.Node], bool]:
-    def skips(node: fx.Node) -> bool:
-        if node.op in ("placeholder", "output"):
-            return False
-        if skip(node):
-            return True
-        is_named = node.op in ("call_module", "get_attr")
-        nested = is_named and attribute(node.graph.owning_module, str(node.target), None)
-        return isinstance(nested, fx.GraphModule) and any(map(skips, nested.graph.nodes))
-
-    return skips
+        return trace_module(module)
+    except Untraceable as error:
+        raise FastfxError(
+            f"this {type(module).__name__} cannot be split, because {error}; use "
+            "fastfx.fold_constants, or pass a GraphModule that you have traced or exported"
+        ) from None
 
 
 def _indexable(value: Any) -> Any:
@@ -287,10 +316,12 @@ def _leaf(value: Any) -> Any:
     return value
 
 
-def _rebuild(root: Any, graph: fx.Graph, const_graph: fx.Graph | None) -> FoldedGraphModule:
+def _rebuild(root: Any, graph: Any, const_graph: Any, unsplit: Any = None) -> FoldedGraphModule:
     name, device = root.fx_const_folded_attrs_name, root.device_for_folded_attrs
     folded = FoldedGraphModule(root, graph, const_graph, name, device)
     folded.report = getattr(root, "report", folded.report)
+    folded._only_training = getattr(root, "_only_training", None)
+    folded._keep_unsplit(root, unsplit)
     copy_hooks(root, folded)
     return folded
 

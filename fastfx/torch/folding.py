@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import inspect
 import warnings
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
@@ -16,12 +17,12 @@ from torch.nn.utils.parametrize import is_parametrized
 from fastfx.formats import check_format
 from fastfx.ir.graph import Graph
 from fastfx.ir.module import GraphModule
-from fastfx.passes.folding import SIZE_LIMIT
+from fastfx.passes.fold.plan import SIZE_LIMIT
 from fastfx.passes.report import FoldReport
-from fastfx.torch.dialect import CONSTANT_PREFIX, has_own_call
-from fastfx.torch.folder import Folder
-from fastfx.torch.options import Options
-from fastfx.torch.pickling import Call, exact_reduction, picklable_target
+from fastfx.torch.dialect.dialect import CONSTANT_PREFIX, GRAPH_MODULES, has_own_call
+from fastfx.torch.fx.pickling import Call, exact_reduction, picklable_target
+from fastfx.torch.pipeline.options import FoldOptions
+from fastfx.torch.pipeline.runner import FoldRunner
 
 _FORMAT = 1
 
@@ -32,22 +33,21 @@ def fold_constants(
     skip: Callable[[Any], bool] | None = None,
     pure: Collection[Any] = (),
     size_limit: int = SIZE_LIMIT,
+    trust_versions: bool = False,
 ) -> Any:
     """Return a module that shares the model's state and computes its constant part once."""
-    folded = _wrap(unfolded(model), Options(skip, pure, size_limit))
-    if obstacle := folded._folder.current().obstacle:
-        warnings.warn(
-            f"nothing in this {type(model).__name__} was folded, because {obstacle}; "
-            "fold the result of torch.export.export instead",
-            stacklevel=3,
-        )
+    model = unfolded(model)
+    folded = _wrap(model, FoldOptions(skip, pure, size_limit, trust_versions))
+    if (obstacle := folded._runner.current().obstacle) and isinstance(model, GRAPH_MODULES):
+        message = f"nothing in this {type(model).__name__} was folded, because {obstacle}"
+        warnings.warn(message, stacklevel=3)
     return folded
 
 
 def unfolded(model: Any) -> Any:
     """Return the callable that stands behind a model of any accepted kind."""
-    if isinstance(model, Folded):
-        return model._folder.model
+    if isinstance(model, FoldedModel):
+        return model._runner.model
     if isinstance(model, torch.export.ExportedProgram):
         return model.module()
     if isinstance(model, torch.jit.ScriptModule):
@@ -57,68 +57,85 @@ def unfolded(model: Any) -> Any:
     return model
 
 
-class Folded:
-    """A second face of a model: the two have one state, and differ only in how they compute.
+def _is_being_compiled() -> bool:
+    return torch.compiler.is_compiling()
+
+
+# Dynamo then calls it, and gets the truth even where the model's own code is told otherwise.
+vars(_is_being_compiled)["_dynamo_marked_constant"] = True
+
+
+class FoldedModel:
+    """A module that shares a model's state and runs its folded graph.
 
     Setting an attribute, loading weights or adding a hook on either shows on both.
+
+    Attributes:
+        graph: The graph that a call without gradients runs. Edits to it have no effect.
+        report: What was folded, and why other nodes were left.
+
+    A plain module's own attributes of those names come first, since its methods read them.
     """
 
     __slots__ = ()
-    _folder: Folder
-
-    @property
-    def graph(self) -> Graph | fx.Graph:
-        """The graph that a call without gradients runs. Edits to it have no effect."""
-        fold = self._folder.current()
-        return fold.torch_graph if isinstance(self, nn.Module) else fold.graph
-
-    @property
-    def report(self) -> FoldReport:
-        """What was folded, and why other nodes were left."""
-        return self._folder.current().report
+    _runner: FoldRunner
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         """Return what the original's `forward` would."""
-        if torch.compiler.is_compiling():
-            return self._folder.model.forward(*args, **kwargs)
-        return self._folder.run(args, kwargs)
+        if _is_being_compiled():
+            return self._runner.run_original(args, kwargs)
+        return self._runner.run(args, kwargs)
+
+    def fold_report(self) -> FoldReport:
+        """Return `report`, even if the model has an attribute of that name."""
+        return self._runner.report()
+
+    def fold_graph(self) -> Graph | fx.Graph:
+        """Return `graph`, even if the model has an attribute of that name."""
+        if not isinstance(self, nn.Module):
+            return self._runner.current().graph
+        return self._runner.dynamo_graph() or self._runner.current().torch_graph
 
     def __getattr__(self, name: str) -> Any:
-        if name == "_folder":
+        if name == "_runner":
             raise AttributeError("this folded module was not made by fold_constants")
-        if name.startswith((CONSTANT_PREFIX, "_traced_tensor")):
-            fold = self._folder.latest()
+        model = self._runner.model
+        if name in ("graph", "report") and not hasattr(model, name):
+            return self.fold_graph() if name == "graph" else self.fold_report()
+        if name.startswith((CONSTANT_PREFIX, "_traced_")):
+            fold = self._runner.latest()
             return fold.constants[name] if name in fold.constants else getattr(fold.root, name)
-        if name == "code" and isinstance(self._folder.model, fx.GraphModule | GraphModule):
-            return self.graph.python_code("self").src
-        return getattr(self._folder.model, name)
+        if name == "code" and isinstance(model, GRAPH_MODULES):
+            return self.fold_graph().python_code("self").src
+        return getattr(model, name)
 
     def __copy__(self) -> Any:
-        return _wrap(copy.copy(self._folder.model), self._folder.options)
+        return _wrap(copy.copy(self._runner.model), self._runner.options)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        return _wrap(copy.deepcopy(self._folder.model, memo), self._folder.options)
+        return _wrap(copy.deepcopy(self._runner.model, memo), self._runner.options)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        model, options = self._folder.model, self._folder.options
+        model, options = self._runner.model, self._runner.options
         skip = options.skip
         if skip and "<" in getattr(skip, "__qualname__", ""):  # Pickle cannot find it by name.
-            skip = _Named(self._folder.current().skipped)
+            skip = _Named(self._runner.current().skipped)
         if isinstance(model, fx.GraphModule) and not has_own_call(type(model)):
             model = Call(*exact_reduction(model))
         pure = tuple(map(picklable_target, options.pure))
-        return _restore, (_FORMAT, model, skip, pure, options.size_limit)
+        return _restore, (_FORMAT, model, skip, pure, options.size_limit, options.trust_versions)
 
 
-class _FoldedGraph(Folded):
+class _FoldedGraph(FoldedModel):
     """The folded form of a `fastfx.GraphModule`, which is no nn.Module."""
 
-    __slots__ = ("__dict__", "_folder")
-    __call__ = Folded.forward
+    __slots__ = ("__dict__", "_runner")
+    __call__ = FoldedModel.forward
+    graph, report = property(FoldedModel.fold_graph), property(FoldedModel.fold_report)
 
 
 class _Forward:
-    """`Folded.forward` with the original's signature, which PyTorch's tracers read.
+    """`FoldedModel.forward` with the original's signature, which PyTorch's tracers read.
 
     The signature is fetched on first use, because a GraphModule may compile its code to give it.
     """
@@ -128,31 +145,34 @@ class _Forward:
 
     def __get__(self, instance: Any, owner: type) -> Any:
         @functools.wraps(self._original.forward)
-        def forward(self: Folded, /, *args: Any, **kwargs: Any) -> Any:
-            return Folded.forward(self, *args, **kwargs)
+        def forward(self: FoldedModel, /, *args: Any, **kwargs: Any) -> Any:
+            return FoldedModel.forward(self, *args, **kwargs)
 
         owner.forward = forward  # type: ignore[attr-defined]
         return forward if instance is None else forward.__get__(instance)
 
 
-class FoldedModule(Folded, nn.Module):
+class FoldedModule(FoldedModel, nn.Module):
     """The folded form of an nn.Module. It is also an instance of a plain module's own class."""
 
-    __slots__ = ("_folder",)
+    __slots__ = ()
+
+    def __init_subclass__(cls) -> None:
+        """Keep the model's own from running: it may register the class, or need keywords."""
 
     def __setattr__(self, name: str, value: Any) -> None:
-        model = self._folder.model
+        model = self._runner.model
         if is_parametrized(model, name):
             setattr(model, name, value)  # Only the model's class has the property.
         else:
             super().__setattr__(name, value)
 
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
-        self._folder.forget()
+        self._runner.forget()
         return super()._apply(*args, **kwargs)
 
     def _replicate_for_data_parallel(self) -> Any:
-        return self._folder.model._replicate_for_data_parallel()
+        return self._runner.model._replicate_for_data_parallel()
 
 
 @dataclass(frozen=True)
@@ -165,10 +185,10 @@ class _Named:
         return node.name in self.names
 
 
-def _wrap(model: Any, options: Options) -> Any:
+def _wrap(model: Any, options: FoldOptions) -> Any:
     folded: Any = object.__new__(_class_for(type(model)))
     object.__setattr__(folded, "__dict__", vars(model))
-    object.__setattr__(folded, "_folder", Folder(model, options))
+    object.__setattr__(folded, "_runner", FoldRunner(model, options))
     return folded
 
 
@@ -176,29 +196,45 @@ def _class_for(original: type) -> type:
     if not issubclass(original, nn.Module):
         return _FoldedGraph
     bases: tuple[type, ...] = (FoldedModule,)
-    members = {"forward": _Forward(original), "__module__": __name__}
+    members: dict[str, Any] = {"forward": _Forward(original), "__module__": __name__}
+    members["__slots__"] = ("_runner",)
     if not issubclass(original, fx.GraphModule):
         bases += (original,)
+        members |= {name: _shared_slot(name) for name in _slots(original)}
         # `register_parametrization` gives a module a new class, which the model must get.
         members["__class__"] = property(
-            lambda self: type(self._folder.model),
-            lambda self, kind: setattr(self._folder.model, "__class__", kind),
+            lambda self: type(self._runner.model),
+            lambda self, kind: setattr(self._runner.model, "__class__", kind),
         )
     else:
+        members |= {"graph": _FoldedGraph.graph, "report": _FoldedGraph.report}
         members["__class__"] = property(_graph_modules_class, _set_graph_modules_class)
         if has_own_call(original):
-            members["__call__"] = lambda self, /, *args, **kw: self._folder.model(*args, **kw)
+            members["__call__"] = lambda self, /, *args, **kw: self._runner.model(*args, **kw)
     return type(f"Folded{original.__name__}", bases, members)
 
 
+def _slots(kind: type) -> list[str]:
+    members = (item for base in kind.__mro__[:-1] for item in vars(base).items())
+    return [name for name, member in members if inspect.ismemberdescriptor(member)]
+
+
+def _shared_slot(name: str) -> property:
+    """Return a property for the model's slot, which sharing its `__dict__` does not cover."""
+    return property(
+        lambda self: getattr(self._runner.model, name),
+        lambda self, value: setattr(self._runner.model, name, value),
+    )
+
+
 def _graph_modules_class(folded: FoldedModule) -> type:
-    """It passes for a GraphModule only while parametrizations need the model's class."""
-    kind = type(folded._folder.model)
+    """Return the model's class while parametrizations need it, and otherwise the folded one."""
+    kind = type(folded._runner.model)
     return kind if "__getstate__" in vars(kind) else type(folded)
 
 
 def _set_graph_modules_class(folded: FoldedModule, kind: type) -> None:
-    model = folded._folder.model
+    model = folded._runner.model
     if type(folded) in kind.__bases__:
         bases = tuple(type(model) if base is type(folded) else base for base in kind.__bases__)
         kind = type(kind.__name__, bases, dict(vars(kind)))
@@ -207,4 +243,4 @@ def _set_graph_modules_class(folded: FoldedModule, kind: type) -> None:
 
 def _restore(version: int, model: Any, *options: Any) -> Any:
     check_format("folded module", version, _FORMAT)
-    return _wrap(model, Options(*options))
+    return _wrap(model, FoldOptions(*options))

@@ -223,3 +223,12 @@ def test_map_arg_and_map_aggregate():
 def test_print_tabular(capsys):
     chain(0).print_tabular()
     assert capsys.readouterr().out.splitlines()[-1] == "output       output  output  (x,)  {}"
+
+
+def test_rewired_arguments_hash_like_an_equal_tuple():
+    graph = fastfx.Graph()
+    x, y = graph.placeholder("x"), graph.placeholder("y")
+    node = graph.call_function(abs, (x,))
+    hash(node.args)
+    node.replace_input_with(x, y)
+    assert node.args in {(y,)}

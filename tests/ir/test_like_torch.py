@@ -134,3 +134,9 @@ def test_a_converted_module_with_nested_layers_lints():
 
 def test_map_arg_sees_torchs_nodes():
     assert fastfx.map_arg([fx.Graph().placeholder("x"), 1], lambda n: n.name) == ["x", 1]
+
+
+def test_a_memory_format_pickles_at_the_protocol_of_torch_save():
+    graph = fastfx.Graph()
+    graph.output(torch.channels_last)
+    assert pickle.loads(pickle.dumps(graph, 2)).output_node().args == (torch.channels_last,)

@@ -187,7 +187,7 @@ def test_a_cycle_is_named_without_its_bystanders():
 
 @pytest.mark.parametrize("subject", [None, 3, "model", opaque])
 def test_other_subjects_are_refused(subject):
-    with pytest.raises(TypeError, match="Graph or a GraphModule"):
+    with pytest.raises(TypeError, match="a GraphModule or an ExportedProgram"):
         eliminate_dead_code(subject)
 
 

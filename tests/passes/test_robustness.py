@@ -11,7 +11,7 @@ import pytest
 
 import fastfx
 from fastfx import passes
-from fastfx.ir.executor import Executor
+from fastfx.ir.code.executor import Executor
 from fastfx.numpy.dialect import NumpyDialect
 from tests.passes.building import module_of
 from tests.passes.shapes import SHAPES, chain

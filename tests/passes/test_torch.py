@@ -7,7 +7,7 @@ import pytest
 
 import fastfx
 from fastfx import passes
-from fastfx.ir.executor import Executor
+from fastfx.ir.code.executor import Executor
 from tests.passes.building import calls, graph_of
 
 torch = pytest.importorskip("torch")

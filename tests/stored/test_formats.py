@@ -94,6 +94,8 @@ def test_reports():
 def test_an_onnx_report():
     report = load("onnx_report")
     assert (report.nodes, report.files) == ((2, 1), ("out.onnx",))
+    assert (report.as_dict()["rules"], report.declined) == ({}, ())
+    assert "all nodes" in str(report)
 
 
 def test_a_folded_plain_module():

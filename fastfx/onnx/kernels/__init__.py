@@ -1,4 +1,4 @@
-"""NumPy kernels for the operators of ONNX's default domain, one family a module.
+"""NumPy kernels for the operators of ONNX's default domain, one kind of operator a module.
 
 A kernel gives the result that the spec defines, or declines: where the spec leaves a result open,
 or runtimes are known to differ, the node is better left to the runtime. Nothing here imports

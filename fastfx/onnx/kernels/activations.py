@@ -46,8 +46,14 @@ def _gelu(x: Array, approximate: str) -> Array:
     raise Declined(f"unknown approximation {approximate!r}")
 
 
+def _with_finite_exponential(x: Array) -> Array:
+    if x.dtype == np.float16 and np.isinf(np.exp(x[np.isfinite(x)])).any():
+        raise Declined("onnxruntime's exponential overflows on the way, in float16")
+    return x
+
+
 kernel("Sigmoid")(lambda x: rounded(_logistic, x))
-kernel("Softplus")(lambda x: rounded(_softplus, x))
+kernel("Softplus")(lambda x: rounded(_softplus, _with_finite_exponential(x)))
 kernel("Softsign")(lambda x: rounded(lambda v: v / (1 + np.abs(v)), x))
 kernel("Mish", 18)(lambda x: rounded(lambda v: v * np.tanh(_softplus(v)), x))
 kernel("HardSwish", 14)(lambda x: rounded(lambda v: v * np.clip(v / 6 + 0.5, 0, 1), x))
@@ -78,7 +84,7 @@ def _thresholded_relu(x: Array, *, alpha: float = 1.0) -> Array:
     return rounded(lambda v: np.where(v > alpha, v, 0), x)
 
 
-@kernel("Shrink")
+@kernel("Shrink", 9)
 def _shrink(x: Array, *, bias: float = 0.0, lambd: float = 0.5) -> Array:
     refuse_extremes(x)
     return rounded(lambda v: np.select([v < -lambd, v > lambd], [v + bias, v - bias]), x)

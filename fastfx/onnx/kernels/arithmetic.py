@@ -18,12 +18,12 @@ from fastfx.onnx.kernels.operands import (
     scalar,
 )
 from fastfx.onnx.kernels.precision import working_type
-from fastfx.onnx.kernels.registry import Array, Declined, kernel
+from fastfx.onnx.kernels.registry import OLDEST_OPSET, Array, Declined, kernel
 
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
-def unary(op_type: str, kinds: str, function: np.ufunc, since: int = 9) -> None:
+def unary(op_type: str, kinds: str, function: np.ufunc, since: int = OLDEST_OPSET) -> None:
     """Register an operator that is a NumPy function of one operand."""
 
     @kernel(op_type, since)
@@ -32,7 +32,7 @@ def unary(op_type: str, kinds: str, function: np.ufunc, since: int = 9) -> None:
         return function(x)
 
 
-def binary(op_type: str, kinds: str, function: np.ufunc, since: int = 9) -> None:
+def binary(op_type: str, kinds: str, function: np.ufunc, since: int = OLDEST_OPSET) -> None:
     """Register an operator that is a NumPy function of two operands of one type."""
 
     @kernel(op_type, since, size=broadcast_bytes)
@@ -53,7 +53,7 @@ binary("Mul", NUMBER, np.multiply)
 binary("Sub", NUMBER, np.subtract)
 
 
-@kernel("Sign")
+@kernel("Sign", 9)
 def _sign(x: Array) -> Array:
     expect(NUMBER, x)
     refuse_nan(x)
@@ -134,7 +134,7 @@ def _clip(x: Array, low: Array | None = None, high: Array | None = None, /) -> A
 
 
 @kernel("Clip")
-def _clip_9(x: Array, *, min: float = -_FLOAT32_MAX, max: float = _FLOAT32_MAX) -> Array:
+def _clip_7(x: Array, *, min: float = -_FLOAT32_MAX, max: float = _FLOAT32_MAX) -> Array:
     expect(FLOAT, x)
     if min > max:
         raise Declined("crossed bounds are undefined before opset 11")

@@ -1,4 +1,4 @@
-"""Which module has which operator. A model pays to import only the families that it uses."""
+"""Which module has which operator. A model pays to import only the modules that it uses."""
 
 from __future__ import annotations
 
@@ -12,6 +12,9 @@ _OPERATORS = {
     "arithmetic": """Abs Add Ceil Clip Div Floor Max Mean Min Mod Mul Neg Reciprocal Round Sign Sqrt
         Sub Sum""",
     "casts": "BitCast Cast CastLike",
+    "containers": """ConcatFromSequence Optional OptionalGetElement OptionalHasElement SequenceAt
+        SequenceConstruct SequenceEmpty SequenceErase SequenceInsert SequenceLength
+        SplitToSequence""",
     "creation": "ConstantOfShape EyeLike OneHot Range",
     "indexing": """Compress Gather GatherElements GatherND NonZero Scatter ScatterElements
         ScatterND""",
@@ -33,14 +36,14 @@ _OPERATORS = {
     "transcendental": """Acos Acosh Asin Asinh Atan Atanh Cos Cosh Erf Exp Expm1 Log Log1p Pow Sin
         Sinh Tan Tanh""",
 }
-FAMILIES = {op_type: family for family, names in _OPERATORS.items() for op_type in names.split()}
+MODULES = {op_type: module for module, names in _OPERATORS.items() for op_type in names.split()}
 
 
 def find(op_type: str, opset: int) -> Kernel | None:
     """Return the kernel for an operator of the default domain as ``opset`` defines it, if any."""
-    if op_type not in FAMILIES or opset > NEWEST_OPSET:
+    if op_type not in MODULES or opset > NEWEST_OPSET:
         return None
-    import_module(f"{__package__}.{FAMILIES[op_type]}")  # which registers its kernels
+    import_module(f"{__package__}.{MODULES[op_type]}")  # which registers its kernels
     versions = KERNELS[op_type]
     since = max((version for version in versions if version <= opset), default=None)
     return None if since is None else versions[since]

@@ -29,7 +29,7 @@ def _constant_of_shape_bytes(shape: Array, *, value: Array = _ZERO) -> int:
     return math.prod(dimensions(shape)) * value.itemsize
 
 
-@kernel("ConstantOfShape", size=_constant_of_shape_bytes)
+@kernel("ConstantOfShape", 9, size=_constant_of_shape_bytes)
 def _constant_of_shape(shape: Array, *, value: Array = _ZERO) -> Array:
     expect(NUMBER + BOOL, value)
     return np.broadcast_to(value.reshape(()), dimensions(shape))
@@ -39,7 +39,7 @@ def _eye_like_bytes(x: Array, *, dtype: int | None = None, k: int = 0) -> int:
     return x.size * (x.dtype if dtype is None else element_type(dtype)).itemsize
 
 
-@kernel("EyeLike", size=_eye_like_bytes)
+@kernel("EyeLike", 9, size=_eye_like_bytes)
 def _eye_like(x: Array, *, dtype: int | None = None, k: int = 0) -> Array:
     rows, columns = x.shape
     return convert(
@@ -47,7 +47,8 @@ def _eye_like(x: Array, *, dtype: int | None = None, k: int = 0) -> Array:
     )
 
 
-def _range_length(start: Array, limit: Array, delta: Array) -> int:
+def range_length(start: Array, limit: Array, delta: Array) -> int:
+    """Return the number of elements of a Range, or decline if it depends on rounding."""
     expect(SIGNED, start, limit, delta)
     first, last, step = (scalar(x).item() for x in (start, limit, delta))
     if not step:
@@ -57,21 +58,22 @@ def _range_length(start: Array, limit: Array, delta: Array) -> int:
     if is_float(start):
         wide = working_type(start).type
         with np.errstate(all="ignore"):
-            other = math.ceil((wide(last) - wide(first)) / wide(step))
+            distance = wide(last) - wide(first)
+            others = [math.ceil(distance / wide(step)), math.ceil(float(distance) / step)]
     else:
-        other = -((first - last) // step)
-    if max(length, 0) != max(other, 0):
+        others = [-((first - last) // step)]
+    if any(max(length, 0) != max(other, 0) for other in others):
         raise Declined("the length depends on rounding")
     return max(length, 0)
 
 
 def _range_bytes(start: Array, limit: Array, delta: Array, **_: object) -> int:
-    return _range_length(start, limit, delta) * start.itemsize
+    return range_length(start, limit, delta) * start.itemsize
 
 
 @kernel("Range", 11, size=_range_bytes)
 def _range(start: Array, limit: Array, delta: Array, *, stash_type: int = 1) -> Array:
-    length = _range_length(start, limit, delta)
+    length = range_length(start, limit, delta)
     if stash_type != 1 and start.itemsize == 2:
         raise Declined(f"stash type {stash_type} is not float")
     wide = working_type(start) if is_float(start) else _INT64
@@ -111,7 +113,7 @@ def _one_hot(indices: Array, depth: Array, values: Array, *, axis: int = -1) -> 
     return np.moveaxis(result, -1, axis_index(axis, result.ndim))
 
 
-@kernel("OneHot", size=_one_hot_bytes)
+@kernel("OneHot", 9, size=_one_hot_bytes)
 def _one_hot_9(indices: Array, depth: Array, values: Array, *, axis: int = -1) -> Array:
     if (indices < 0).any():
         raise Declined("a negative index is undefined before opset 11")

@@ -10,6 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from fastfx.errors import MissingExtraError
+
 DType = np.dtype[Any]
 
 BFLOAT16 = 16
@@ -37,8 +39,10 @@ _ELEMENT_TYPES = {dtype: element_type for element_type, dtype in _NUMPY_DTYPES.i
 def to_numpy(element_type: int) -> DType | None:
     """Return the dtype for a ``TensorProto.DataType`` number, or None if kernels lack it."""
     if element_type == BFLOAT16:
-        import ml_dtypes
-
+        try:
+            import ml_dtypes
+        except ModuleNotFoundError:
+            raise MissingExtraError("bfloat16 needs the onnx extra: run pip install onnx") from None
         return np.dtype(ml_dtypes.bfloat16)
     return _NUMPY_DTYPES.get(element_type)
 

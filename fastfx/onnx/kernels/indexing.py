@@ -107,7 +107,7 @@ def _scattered(x: Array, subscript: tuple[Array, ...], updates: Array, reduction
     return result
 
 
-@kernel("Scatter", removed=11)
+@kernel("Scatter", 9, removed=11)
 @kernel("ScatterElements", 11)
 def _scatter_elements(
     x: Array, indices: Array, updates: Array, *, axis: int = 0, reduction: str = "none"
@@ -120,13 +120,13 @@ def _scatter_nd(x: Array, indices: Array, updates: Array, *, reduction: str = "n
     return _scattered(x, _tuple_subscript(x, indices, 0), updates, reduction)
 
 
-@kernel("Compress")
+@kernel("Compress", 9)
 def _compress(x: Array, condition: Array, *, axis: int | None = None) -> Array:
     expect(BOOL, condition)
     return np.compress(condition, x, None if axis is None else axis_index(axis, x.ndim))
 
 
-@kernel("NonZero", size=lambda x: int(np.count_nonzero(x)) * x.ndim * 8)
+@kernel("NonZero", 9, size=lambda x: int(np.count_nonzero(x)) * x.ndim * 8)
 def _non_zero(x: Array) -> Array:
     expect(NUMBER + BOOL, x)
     if not x.ndim:

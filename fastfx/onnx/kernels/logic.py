@@ -16,10 +16,10 @@ from fastfx.onnx.kernels.operands import (
     expect,
     is_float,
 )
-from fastfx.onnx.kernels.registry import Array, Declined, kernel
+from fastfx.onnx.kernels.registry import OLDEST_OPSET, Array, Declined, kernel
 
 
-def _comparison(op_type: str, kinds: str, function: np.ufunc, since: int = 9) -> None:
+def _comparison(op_type: str, kinds: str, function: np.ufunc, since: int = OLDEST_OPSET) -> None:
     @kernel(op_type, since, size=lambda a, b: broadcast_bytes(a, b) // a.itemsize)
     def run(a: Array, b: Array) -> Array:
         expect(kinds, a, b)
@@ -32,7 +32,7 @@ _comparison("GreaterOrEqual", NUMBER, np.greater_equal, since=12)
 _comparison("Less", NUMBER, np.less)
 _comparison("LessOrEqual", NUMBER, np.less_equal, since=12)
 
-unary("IsNaN", FLOAT, np.isnan)
+unary("IsNaN", FLOAT, np.isnan, since=9)
 unary("Not", BOOL, np.logical_not)
 binary("And", BOOL, np.logical_and)
 binary("Or", BOOL, np.logical_or)
@@ -64,7 +64,7 @@ def _bit_shift_11(x: Array, amount: Array, *, direction: str) -> Array:
     return _bit_shift(x, amount, direction=direction)
 
 
-@kernel("Where", size=lambda condition, x, y: broadcast_bytes(x, y, condition))
+@kernel("Where", 9, size=lambda condition, x, y: broadcast_bytes(x, y, condition))
 def _where(condition: Array, x: Array, y: Array) -> Array:
     expect(BOOL, condition)
     expect(ANY, x, y)

@@ -46,7 +46,7 @@ def _concat(*parts: Array, axis: int) -> Array:
 
 
 @kernel("Split", counts_outputs=True)
-def _split_9(
+def _split_7(
     x: Array, *, outputs: int, axis: int = 0, split: Sequence[int] | None = None
 ) -> tuple[Array, ...]:
     axis = axis_index(axis, x.ndim)
@@ -62,7 +62,7 @@ def _split_9(
 def _split_13(
     x: Array, split: Array | None = None, /, *, outputs: int, axis: int = 0
 ) -> tuple[Array, ...]:
-    return _split_9(x, outputs=outputs, axis=axis, split=None if split is None else integers(split))
+    return _split_7(x, outputs=outputs, axis=axis, split=None if split is None else integers(split))
 
 
 @kernel("Split", 18, counts_outputs=True)
@@ -83,7 +83,7 @@ def _split(
     sizes = [-(-length // outputs)] * (outputs - 1)
     if sum(sizes) >= length:
         raise Declined("nothing is left for the last output")
-    return _split_9(x, outputs=outputs, axis=axis, split=[*sizes, length - sum(sizes)])
+    return _split_7(x, outputs=outputs, axis=axis, split=[*sizes, length - sum(sizes)])
 
 
 def _bounds(start: int, end: int, step: int, length: int) -> slice:
@@ -111,7 +111,7 @@ def _sliced(
 
 
 @kernel("Slice")
-def _slice_9(
+def _slice_7(
     x: Array, *, starts: Sequence[int], ends: Sequence[int], axes: Sequence[int] | None = None
 ) -> Array:
     return _sliced(x, starts, ends, axes, None)
@@ -129,7 +129,7 @@ def _expanded_shape(x: Array, shape: Array) -> tuple[int, ...]:
     return np.broadcast_shapes(x.shape, dimensions(shape))
 
 
-@kernel("Expand", size=lambda x, shape: math.prod(_expanded_shape(x, shape)) * x.itemsize)
+@kernel("Expand", 8, size=lambda x, shape: math.prod(_expanded_shape(x, shape)) * x.itemsize)
 def _expand(x: Array, shape: Array) -> Array:
     return np.broadcast_to(x, _expanded_shape(x, shape))
 
@@ -179,7 +179,7 @@ def _padded(x: Array, margins: list[tuple[int, int]], mode: Any, value: Array) -
 
 
 @kernel("Pad", size=lambda x, *, pads, **_: _padded_bytes(x, _margins(x, pads, None)))
-def _pad_9(x: Array, *, pads: Sequence[int], mode: str = "constant", value: float = 0.0) -> Array:
+def _pad_7(x: Array, *, pads: Sequence[int], mode: str = "constant", value: float = 0.0) -> Array:
     expect(FLOAT, x)
     return _padded(x, _margins(x, pads, None), mode, np.array(value, x.dtype))
 

@@ -119,10 +119,13 @@ def _batch_normalization(
     epsilon: float = _EPSILON,
     momentum: float = 0.9,
     training_mode: int = 0,
+    spatial: int = 1,
 ) -> Array:
     """Give the inference form only, which is the one with a single output."""
     if training_mode:
         raise Declined("updates its statistics in training mode")
+    if not spatial:
+        raise Declined("has statistics for each element, not for each channel")
     refuse_extremes(x, *parameters)
     columns = (part.reshape(x.shape[1], *[1] * (x.ndim - 2)) for part in parameters)
     return rounded(lambda v, s, b, m, var: (v - m) / np.sqrt(var + epsilon) * s + b, x, *columns)

@@ -98,6 +98,12 @@ def _sum(x: Array, axes: Axes) -> Array:
 
 @_reduction("ReduceProd", NUMBER)
 def _product(x: Array, axes: Axes) -> Array:
+    if is_float(x) and axes:
+        limits, sizes = np.finfo(working_type(x)), np.abs(x, dtype=np.float64)
+        most = sizes.prod(axes, where=sizes > 1)
+        least = sizes.prod(axes, where=(sizes > 0) & (sizes < 1))
+        if (most > limits.max).any() or (least < limits.tiny).any():
+            raise Declined("a partial product may overflow or underflow, depending on the order")
     return _accumulated(np.multiply, x, axes)
 
 

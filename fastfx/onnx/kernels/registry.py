@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-OLDEST_OPSET = 9
+OLDEST_OPSET = 7
 NEWEST_OPSET = 29
 
 Array = np.ndarray[Any, Any]
@@ -29,11 +29,23 @@ class Declined(Exception):
 
 
 @dataclass(frozen=True, slots=True)
+class Container:
+    """A sequence, or an optional with one item or none. No initializer can hold either."""
+
+    items: tuple[Any, ...]
+    is_optional: bool = False
+
+    @property
+    def nbytes(self) -> int:
+        return sum(item.nbytes for item in self.items)
+
+
+@dataclass(frozen=True, slots=True)
 class Kernel:
     """One version of one operator.
 
-    Inputs are arrays, with None for an omitted one. Attributes are ints, floats, ``str``, arrays
-    and sequences of these. Both methods raise only `Declined`.
+    Inputs are arrays or `Container`s, with None for an omitted one. Attributes are ints, floats,
+    ``str``, arrays and sequences of these. Both methods raise only `Declined`.
     """
 
     function: Callable[..., Any]
@@ -41,9 +53,7 @@ class Kernel:
     work: Estimator | None = None
     counts_outputs: bool = False
 
-    def estimate(
-        self, inputs: Sequence[Array | None], attributes: Mapping[str, Any]
-    ) -> tuple[int, int]:
+    def estimate(self, inputs: Sequence[Any], attributes: Mapping[str, Any]) -> tuple[int, int]:
         """Return the bytes of the outputs and the multiply-adds needed, without allocating.
 
         Both are 0 for an operator whose cost cannot exceed a small multiple of its inputs' size.
@@ -58,8 +68,8 @@ class Kernel:
 
     @np.errstate(all="ignore")  # infinities and NaNs are results like any other
     def run(
-        self, inputs: Sequence[Array | None], attributes: Mapping[str, Any], outputs: int = 1
-    ) -> tuple[Array, ...]:
+        self, inputs: Sequence[Any], attributes: Mapping[str, Any], outputs: int = 1
+    ) -> tuple[Any, ...]:
         """Return the node's ``outputs`` results. They may be strided or read-only views."""
         if self.counts_outputs:
             attributes = {**attributes, "outputs": outputs}
@@ -69,6 +79,8 @@ class Kernel:
             raise _as_declined(error) from error
         if type(result) is not tuple:
             if outputs == 1:
+                if type(result) is Container:
+                    return (result,)
                 return (np.asarray(result),)  # NumPy hands back 0-d results as scalars
             result = (result,)
         if len(result) < outputs:

@@ -38,7 +38,7 @@ def flatten(x: Array, *, axis: int = 1) -> Array:
 
 
 @kernel("Squeeze")
-def _squeeze_9(x: Array, *, axes: Sequence[int] | None = None) -> Array:
+def _squeeze_7(x: Array, *, axes: Sequence[int] | None = None) -> Array:
     if axes is None:
         return x.squeeze()
     if not axes and 1 in x.shape:
@@ -48,11 +48,11 @@ def _squeeze_9(x: Array, *, axes: Sequence[int] | None = None) -> Array:
 
 @kernel("Squeeze", 13)
 def _squeeze(x: Array, axes: Array | None = None, /) -> Array:
-    return _squeeze_9(x, axes=None if axes is None else integers(axes))
+    return _squeeze_7(x, axes=None if axes is None else integers(axes))
 
 
 @kernel("Unsqueeze")
-def _unsqueeze_9(x: Array, *, axes: Sequence[int]) -> Array:
+def _unsqueeze_7(x: Array, *, axes: Sequence[int]) -> Array:
     shape = list(x.shape)
     for axis in sorted(axis_indices(axes, x.ndim + len(axes))):
         shape.insert(axis, 1)
@@ -61,11 +61,11 @@ def _unsqueeze_9(x: Array, *, axes: Sequence[int]) -> Array:
 
 @kernel("Unsqueeze", 13)
 def _unsqueeze(x: Array, axes: Array, /) -> Array:
-    return _unsqueeze_9(x, axes=integers(axes))
+    return _unsqueeze_7(x, axes=integers(axes))
 
 
 @kernel("Dropout")
-def _dropout_9(x: Array, *, ratio: float = 0.5) -> Array:
+def _dropout_7(x: Array, *, ratio: float = 0.5) -> Array:
     """Give the data only: before opset 12 the mask's value is unspecified."""
     expect(FLOAT, x)
     return x

@@ -9,7 +9,7 @@ import numpy as np
 
 from fastfx.onnx.kernels.operands import NUMBER, broadcast_bytes, expect, is_float
 from fastfx.onnx.kernels.precision import refuse_large_integers, rounded
-from fastfx.onnx.kernels.registry import Array, Declined, kernel
+from fastfx.onnx.kernels.registry import OLDEST_OPSET, Array, Declined, kernel
 
 
 def each(function: Callable[[float], float], block: Array) -> Array:
@@ -17,25 +17,25 @@ def each(function: Callable[[float], float], block: Array) -> Array:
     return np.fromiter(map(function, block.tolist()), np.float64, block.size)
 
 
-def _register(op_type: str, function: Callable[[Array], Array], since: int = 9) -> None:
+def _register(op_type: str, function: Callable[[Array], Array], since: int = OLDEST_OPSET) -> None:
     kernel(op_type, since)(lambda x: rounded(function, x))
 
 
 _register("Acos", np.arccos)
-_register("Acosh", np.arccosh)
+_register("Acosh", np.arccosh, since=9)
 _register("Asin", np.arcsin)
-_register("Asinh", np.arcsinh)
+_register("Asinh", np.arcsinh, since=9)
 _register("Atan", np.arctan)
-_register("Atanh", np.arctanh)
+_register("Atanh", np.arctanh, since=9)
 _register("Cos", np.cos)
-_register("Cosh", np.cosh)
-_register("Erf", lambda x: each(math.erf, x))
+_register("Cosh", np.cosh, since=9)
+_register("Erf", lambda x: each(math.erf, x), since=9)
 _register("Exp", np.exp)
 _register("Expm1", np.expm1, since=29)
 _register("Log", np.log)
 _register("Log1p", np.log1p, since=29)
 _register("Sin", np.sin)
-_register("Sinh", np.sinh)
+_register("Sinh", np.sinh, since=9)
 _register("Tan", np.tan)
 _register("Tanh", np.tanh)
 

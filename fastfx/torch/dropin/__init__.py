@@ -1,9 +1,10 @@
 """Make torch.fx itself run on fastfx. Importing this package imports no torch and changes nothing.
 
-`parts/` declares what is replaced, `switch` turns it on and off, and the compiled replacements
-stand beside them, each in a module named after the torch module that it serves.
+Each subpackage holds compiled replacements, and declares in `parts.py` what they replace. `switch`
+turns them on and off.
 """
 
-from fastfx.torch.dropin.switch import Status, install, status, uninstall
+from fastfx.torch.dropin.state import Status
+from fastfx.torch.dropin.switch import install, status, uninstall
 
 __all__ = ["Status", "install", "status", "uninstall"]

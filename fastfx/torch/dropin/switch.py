@@ -5,51 +5,30 @@ import importlib.util
 import sys
 import threading
 import warnings
-from collections.abc import Callable
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from fastfx import autoload
-from fastfx.errors import require
+from fastfx.errors import FastfxError, require
+from fastfx.torch.dropin.catalog import all_parts
 from fastfx.torch.dropin.imports import ImportWatcher
-from fastfx.torch.dropin.originals import handovers
-from fastfx.torch.dropin.part import Part, Patch, Unsupported
-from fastfx.torch.dropin.parts import all_parts
+from fastfx.torch.dropin.state import Status
+from fastfx.torch.upstream.originals import handed_over
+from fastfx.torch.upstream.part import Part, Patch, Unsupported
 
 
 @dataclass(frozen=True)
-class Status:
-    """What is accelerated in this process.
+class _Settings:
+    """How the switch is on."""
 
-    `active` names the parts that are on, and `inactive` gives the reason for each of the others.
-    `handovers` counts, by PyTorch function, the calls that a fast path left to it.
-    """
-
-    installed: bool
-    torch_version: str | None
-    active: tuple[str, ...]
-    inactive: dict[str, str]
-    handovers: dict[str, int]
-
-    def table(self) -> str:
-        """One line for each part."""
-        states = dict.fromkeys(self.active, "on")
-        states.update((name, f"off: {reason}") for name, reason in self.inactive.items())
-        width = max(map(len, states))
-        return "\n".join(f"  {name:{width}}  {state}" for name, state in states.items())
-
-    def __str__(self) -> str:
-        torch = f"torch {self.torch_version or 'is not imported'}"
-        lines = [f"fastfx is {'on' if self.installed else 'off'}; {torch}", self.table()]
-        if self.handovers:
-            lines.append("calls handed over to PyTorch")
-            lines += [f"  {count:9,}  {name}" for name, count in self.handovers.items()]
-        return "\n".join(lines)
+    verify: bool
+    skip: frozenset[str]
 
 
 class _Switch:
     def __init__(self) -> None:
         self.lock = threading.RLock()
-        self.installed = False
+        self.settings: _Settings | None = None  # None while the switch is off
         self.touched = False
         self.applied: dict[str, Patch] = {}
         self.refused: dict[str, str] = {}
@@ -58,21 +37,22 @@ class _Switch:
         modules = [module for part in all_parts() for module in part.upstream]
         self.watcher = ImportWatcher(modules, self.after_import)
 
-    def turn(self, on: bool) -> bool:
-        """Returns whether that changed anything."""
-        if on and "torch" in sys.modules:
+    def turn(self, settings: _Settings | None) -> _Settings | None:
+        """Turn the switch off, or on with these settings, and return how it stood."""
+        if settings and "torch" in sys.modules:
             importlib.import_module("torch")  # Waits, if another thread is importing it.
         with self.lock:
-            changed, self.installed, self.touched = on != self.installed, on, True
-            if on:
+            before, self.settings, self.touched = self.settings, settings, True
+            if settings != before:
+                self.refused.clear()
+                while self.applied:
+                    self.applied.popitem()[1].undo()
+            if settings:
                 self.watcher.start()
                 self.catch_up()
             else:
                 self.watcher.stop()
-                self.refused.clear()
-                while self.applied:
-                    self.applied.popitem()[1].undo()
-            return changed
+            return before
 
     def after_import(self) -> None:
         # This thread holds a module's import lock, for which the holder of ours may be waiting.
@@ -84,13 +64,13 @@ class _Switch:
 
     def catch_up(self) -> None:
         """Try each part that has nothing left to wait for."""
-        if not self.installed or self.applying:
+        if self.settings is None or self.applying:
             return
         self.applying = True
         try:
             # Applying one part may import the modules that another waits for.
             while part := next(filter(self.is_due, all_parts()), None):
-                self.apply(part)
+                self.apply(part, self.settings.verify)
         finally:
             self.applying = False
         self.announce()
@@ -100,18 +80,20 @@ class _Switch:
         return not tried and self.obstacle(part) is None
 
     def obstacle(self, part: Part) -> str | None:
-        if not self.installed:
+        if self.settings is None:
             if autoload.is_requested() and not self.touched:
                 return autoload.obstacle() or "waits for torch to be imported"
             return "install() is not in effect"
+        if part.name in self.settings.skip:
+            return "skipped on request"
         for module in part.upstream:
             if not self.watcher.is_imported(module):
                 return f"waits for {module} to be imported"
         return next((f"needs {name}" for name in part.needs if name not in self.applied), None)
 
-    def apply(self, part: Part) -> None:
+    def apply(self, part: Part, verify: bool) -> None:
         try:
-            patch = Patch(part.recognise())
+            patch = Patch(part.recognise(), verify)
             try:
                 part.apply(patch)
             except BaseException:
@@ -140,8 +122,9 @@ class _Switch:
         with self.lock:
             self.catch_up()
             version = getattr(sys.modules.get("torch"), "__version__", None)
+            records = {each.name.replace(":", "."): each for each in handed_over()}
             return Status(
-                installed=self.installed,
+                installed=self.settings is not None,
                 torch_version=version and str(version),
                 active=tuple(self.applied),
                 inactive={
@@ -149,7 +132,8 @@ class _Switch:
                     for part in all_parts()
                     if part.name not in self.applied
                 },
-                handovers={name.replace(":", "."): n for name, n in handovers().items()},
+                handovers={name: each.handovers for name, each in records.items()},
+                reasons={name: dict(each.reasons) for name, each in records.items()},
             )
 
 
@@ -159,26 +143,42 @@ _switch = _Switch()
 class Switched:
     """A turn of the switch that has taken effect. As a context manager, it turns back on exit."""
 
-    def __init__(self, turn_back: Callable[[], object] | None) -> None:
-        self._turn_back = turn_back
+    def __init__(self, settings: _Settings | None) -> None:
+        self._before = _switch.turn(settings)
+        self._changed = settings != self._before
 
     def __enter__(self) -> None:
         pass
 
     def __exit__(self, *exception: object) -> None:
-        if self._turn_back:
-            self._turn_back()
+        if self._changed:
+            _switch.turn(self._before)
 
 
-def install() -> Switched:
-    """Make torch.fx run on fastfx, in the whole process, from now on.
+def install(*, verify: bool | None = None, skip: Iterable[str] | None = None) -> Switched:
+    """Make torch.fx, and the tracing around it, run on fastfx in the whole process from now on.
 
     It does not import torch: each part goes on when the code that it replaces is imported.
-    Calling it again changes nothing. `with install():` leaves the switch as it found it.
+    `with install():` leaves the switch as it found it.
+
+    Args:
+        verify: Also run PyTorch's code beside each fast path that can be repeated, and raise
+            VerificationError at the first difference.
+        skip: The names of parts to keep off.
+
+    An argument that is left out stays as it is if the switch is on, and otherwise comes from the
+    variables FASTFX and FASTFX_SKIP.
     """
     if importlib.util.find_spec("torch") is None:
         require("torch")
-    return Switched(uninstall if _switch.turn(True) else None)
+    current = _switch.settings or _Settings(autoload.wants_verification(), autoload.skipped())
+    names = current.skip if skip is None else frozenset([skip] if isinstance(skip, str) else skip)
+    parts = [part.name for part in all_parts()]
+    if unknown := names.difference(parts):
+        raise FastfxError(
+            f"no part is named {min(map(repr, unknown))}; the parts are: {', '.join(parts)}"
+        )
+    return Switched(_Settings(current.verify if verify is None else bool(verify), names))
 
 
 def uninstall() -> Switched:
@@ -187,7 +187,7 @@ def uninstall() -> Switched:
     Graphs and modules made in between keep working. `with uninstall():` leaves the switch as it
     found it.
     """
-    return Switched(install if _switch.turn(False) else None)
+    return Switched(None)
 
 
 def install_by_default() -> None:
@@ -197,5 +197,5 @@ def install_by_default() -> None:
 
 
 def status() -> Status:
-    """What is accelerated, what is not and why, and how often PyTorch's own code took over."""
+    """Tell what is accelerated, what is not and why, and how often PyTorch's code took over."""
     return _switch.status()

@@ -1,4 +1,4 @@
-"""The torch dialect for folds that must notice when their sources change."""
+"""The torch dialects for folds that must notice when their sources change."""
 
 from __future__ import annotations
 
@@ -6,34 +6,43 @@ from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 from torch.fx._lazy_graph_module import _LazyGraphModule
 
-from fastfx.passes.folding import Folding
-from fastfx.passes.operators import words
-from fastfx.torch import tensors
-from fastfx.torch.dialect import TorchDialect, name_of
-from fastfx.torch.effects.modules import HOOKS
-from fastfx.torch.watching.ambient import computing_constants
-from fastfx.torch.watching.contents import Watch, sparing_marks
-from fastfx.torch.watching.guard import Guard, Stamp
-
-_LARGE_TABLE = 4 << 20
-_LOOKUPS = words("embedding index index_select getitem slice select narrow gather")
+from fastfx.passes.fold.plan import FoldPlan
+from fastfx.torch.dialect import tensors
+from fastfx.torch.dialect.dialect import GRAPH_MODULES, TorchDialect, has_generated_forward
+from fastfx.torch.dialect.settings import computing_constants
+from fastfx.torch.fx.modules import HOOKS
+from fastfx.torch.watching.assumptions import Assumptions
+from fastfx.torch.watching.costs import WeightCosts
+from fastfx.torch.watching.stamps import Stamp
 
 
-class Unwatchable(Exception):
-    """A write to a tensor could go unnoticed, or noticing it would cost more than folding saves."""
+class LiveDialect(TorchDialect):
+    """Folds only weights that each call can check. Constants follow the caller's autocast."""
 
-
-class WatchingDialect(TorchDialect):
-    """Puts all that it reads under `guard`. Constants follow the caller's autocast."""
-
-    def __init__(self, root: Any, guard: Guard) -> None:
+    def __init__(self, root: Any, *, trust_versions: bool) -> None:
         super().__init__(root, trainable=True)
+        self.trust_versions = trust_versions
+
+    def costs(self) -> WeightCosts:
+        return WeightCosts(self, trust_versions=self.trust_versions)
+
+    def obstacle(self, tensor: Tensor) -> str | None:
+        return super().obstacle(tensor) or why_unwatchable(tensor, self.trust_versions)
+
+    def evaluating(self) -> AbstractContextManager[Any]:
+        return computing_constants(keep_autocast=True)
+
+
+class WatchingDialect(LiveDialect):
+    """Adds all that it reads from the root to `guard`."""
+
+    def __init__(self, root: Any, guard: Assumptions, *, trust_versions: bool) -> None:
+        super().__init__(root, trust_versions=trust_versions)
         self.guard = guard
         self._stamps: dict[int, Stamp] = {}
-        self._watches: dict[int, Watch] = {}
 
     def read(self, holder: dict[str, Any], name: str) -> Any:
         self.guard.hold(holder, name)
@@ -46,9 +55,10 @@ class WatchingDialect(TorchDialect):
         return super().memory_keys(tensor)
 
     def rely_on_module(self, module: Any) -> None:
-        if isinstance(module, _LazyGraphModule):  # Its `recompile` changes only its class.
-            module.real_recompile()
-            self.guard.hold(vars(type(module)), "forward")
+        if isinstance(module, GRAPH_MODULES):
+            hold_forward(self.guard, module)
+        else:
+            self.guard.hold_class(type(module))
         self.guard.hold_all(vars(module))
         if isinstance(module, nn.Module):
             self.guard.hold_attribute(module, "__class__")
@@ -57,67 +67,45 @@ class WatchingDialect(TorchDialect):
             for child in module.children():
                 self.rely_on_module(child)
 
-    def evaluating(self) -> AbstractContextManager[Any]:
-        return computing_constants(keep_autocast=True)
-
     def load(self, node: Any) -> Any:
         value = self.source(node)
+        self._watch(value)
         if not isinstance(value, Tensor):
-            self._admit_all(value)
             return value
-        if (
-            not self._admit(value)
-            and value.nbytes >= _LARGE_TABLE
-            and all(map(_looks_up, node.users))
-        ):
-            raise Unwatchable("checking the whole table for changes would cost more than a lookup")
         # A view of the weight itself would keep it in use, which `swap_tensors` refuses.
         alias = value.detach()
         return alias.requires_grad_() if value.requires_grad and not value.is_inference() else alias
 
     def function(self, op: str, target: Any) -> Callable[..., Any]:
-        function = super().function(op, target)
-        if op != "call_module":
-            return sparing_marks(target, function)
+        if op == "call_module":
+            self._watch(self.attribute(target))
+        return super().function(op, target)
 
-        def call(*args: Any, **kwargs: Any) -> Any:
-            module = self.attribute(target)
-            is_sealed = self._admit_all(module)
-            if (
-                isinstance(module, nn.Embedding)
-                and not is_sealed
-                and module.weight.nbytes >= _LARGE_TABLE
-            ):
-                raise Unwatchable("checking the whole table would cost more than a lookup")
-            return function(*args, **kwargs)
+    def settle(self, plan: FoldPlan) -> dict[Any, list[Tensor]]:
+        """Go on watching only the contents that a plan read. Return the tensors of each source."""
+        sources = {node: self._watchable(self.source(node)) for node in plan.sources()}
+        read = {id(tensor): tensor for node in plan.copied_sources() for tensor in sources[node]}
+        for key, stamp in self._stamps.items():
+            if key in read:
+                stamp.confirm(read[key])
+            else:
+                stamp.unwatch()
+        return sources
 
-        return call
+    def _watch(self, source: Any) -> None:
+        """Note the contents of a source before they are read, so that no write can slip by."""
+        for tensor in self._watchable(source):
+            self._stamp(tensor).watch(tensor, self.trust_versions)
 
-    def explain(self, error: Exception) -> str:
-        return str(error) if isinstance(error, Unwatchable) else super().explain(error)
-
-    def watch(self, folding: Folding) -> tuple[dict[Any, list[Tensor]], int]:
-        """Watch what a fold read. Return the tensors of each source, and the bytes this takes."""
-        copied = set(folding.copied_sources())
-        watched = {node: self._dense_tensors(self.source(node)) for node in folding.sources()}
-        compared: set[int] = set()
-        taken = 0
-        for node, held in watched.items():
-            for tensor in held:
-                if node not in copied:
-                    self._stamp(tensor)
-                elif id(tensor) not in compared:
-                    compared.add(id(tensor))
-                    self._admit(tensor)
-                    taken += self._watches[id(tensor)].keep()
-        return watched, taken
-
-    @staticmethod
-    def _dense_tensors(source: Any) -> list[Tensor]:
-        """A tensor that was loaded is dense, but a nested graph may hold others that it ignores."""
+    def _watchable(self, source: Any) -> list[Tensor]:
+        """Return a source's tensors, less those that a nested graph holds but cannot have read."""
         if isinstance(source, Tensor):
             return [source]
-        return [tensor for tensor in tensors.tensors_in(source) if not tensors.obstacle(tensor)]
+        return [
+            tensor
+            for tensor in tensors.tensors_in(source)
+            if not (tensors.obstacle(tensor) or why_unwatchable(tensor, self.trust_versions))
+        ]
 
     def _stamp(self, tensor: Tensor) -> Stamp:
         stamp = self._stamps.get(id(tensor))
@@ -126,19 +114,23 @@ class WatchingDialect(TorchDialect):
             self.guard.hold_stamp(tensor, stamp)
         return stamp
 
-    def _admit(self, tensor: Tensor) -> bool:
-        """Start to watch a tensor, before any view of it is made, and tell if it is sealed."""
-        watch = self._watches.get(id(tensor))
-        if watch is None:
-            watch = self._watches[id(tensor)] = Watch(tensor, self._stamp(tensor))
-        if not watch.is_sealed and not tensor.is_cpu:
-            raise Unwatchable("its memory is shared, so a write to it could go unnoticed")
-        return watch.is_sealed
 
-    def _admit_all(self, holder: Any) -> bool:
-        held = self._dense_tensors(holder)
-        return all([self._admit(tensor) for tensor in held])  # noqa: C419 - each must be admitted
+def why_unwatchable(tensor: Tensor, trust_versions: bool) -> str | None:
+    """Say why a call could not tell whether a weight has changed, or return None if it can."""
+    if tensor.is_cpu:
+        return None
+    if tensor.is_inference():
+        return "its weight has no version counter: load the model outside inference_mode"
+    if not trust_versions:
+        return "checking a weight on an accelerator would wait for it: pass trust_versions=True"
+    return None
 
 
-def _looks_up(node: Any) -> bool:
-    return name_of(node.target).strip("_") in _LOOKUPS
+def hold_forward(guard: Assumptions, module: Any) -> None:
+    """Assume that a GraphModule, of either kind, goes on running the graph that it has now."""
+    if isinstance(module, _LazyGraphModule):  # Its `recompile` changes only its class.
+        module.real_recompile()
+    if isinstance(module, fx.GraphModule):
+        guard.hold_result(has_generated_forward, module)
+    for name in ("_graph", "_code", "forward"):
+        guard.hold(vars(module), name)

@@ -1,0 +1,1 @@
+"""Turning a graph into Python source or printed text, and running it without either."""

@@ -1,0 +1,1 @@
+"""Computing the values of nodes whose inputs are constant."""

@@ -1,7 +1,0 @@
-cdef class Origin:
-    cdef readonly object scope, outputs
-    cdef readonly bytes name
-    cdef public bytes rest
-
-
-cdef Origin new_origin(scope, bytes name, bytes rest, outputs)

@@ -1,0 +1,1 @@
+"""The types and shapes of the values in an ONNX model."""

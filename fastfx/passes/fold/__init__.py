@@ -1,0 +1,1 @@
+"""The constant folding engine, which serves every dialect."""

@@ -1,0 +1,6 @@
+from typing import final
+
+SIZE_LIMIT: int
+
+@final
+class Frontier: ...

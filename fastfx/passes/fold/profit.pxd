@@ -1,0 +1,4 @@
+from fastfx.passes.fold.frontier cimport Frontier
+
+
+cdef bint decline_unprofitable(Frontier frontier) except -1

@@ -1,0 +1,6 @@
+from typing import final
+
+@final
+class Propagation: ...
+
+__pyx_capi__: dict[str, object]

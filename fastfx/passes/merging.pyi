@@ -1,3 +1,0 @@
-"""Only for other Cython modules: see merging.pxd."""
-
-__pyx_capi__: dict[str, object]

@@ -1,0 +1,9 @@
+from typing import Any, final
+
+from fastfx.rewrite.values import Value
+
+@final
+class Editor:
+    def root(self) -> Value: ...
+    def emit(self, name: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Value: ...
+    def wrap(self, argument: Any, depth: int = 0) -> Any: ...

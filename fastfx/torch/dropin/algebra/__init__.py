@@ -1,0 +1,1 @@
+"""sympy, as the ShapeEnv and Inductor use it: integer expressions of sizes and indices."""

@@ -1,0 +1,1 @@
+"""What each Python call costs the interpreter while PyTorch traces."""

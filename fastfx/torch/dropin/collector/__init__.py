@@ -1,0 +1,1 @@
+"""Fewer full garbage collections during an export or a compile."""

@@ -1,0 +1,1 @@
+"""What Dynamo, AOTAutograd and Inductor themselves do most often."""

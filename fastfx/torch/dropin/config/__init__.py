@@ -1,0 +1,1 @@
+"""Compiled reads of PyTorch's config modules."""

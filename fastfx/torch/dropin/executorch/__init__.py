@@ -1,0 +1,1 @@
+"""Faster lowering with ExecuTorch. Its parts wait until the program imports it."""

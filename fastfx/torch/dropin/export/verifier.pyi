@@ -1,0 +1,3 @@
+from typing import Any
+
+def check_graph_module(self: Any, gm: Any) -> None: ...

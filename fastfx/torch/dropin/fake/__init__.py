@@ -1,0 +1,1 @@
+"""Compiled fake tensors: making them, and answering from their dispatch cache."""

@@ -1,0 +1,1 @@
+cdef object answer_directly(func, tuple args, dict kwargs)

@@ -1,0 +1,1 @@
+"""Compiled methods for torch.fx's Node and Graph."""

@@ -1,0 +1,1 @@
+"""Showing Dynamo the Python code of functions that the drop-in has redirected."""

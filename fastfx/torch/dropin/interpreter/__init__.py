@@ -1,0 +1,1 @@
+"""A compiled loop for torch.fx's Interpreter."""

@@ -1,0 +1,1 @@
+"""Compiled construction of torch.fx's GraphModule."""

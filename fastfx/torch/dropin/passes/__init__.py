@@ -1,0 +1,1 @@
+"""Compiled versions of the passes that torch.fx ships."""

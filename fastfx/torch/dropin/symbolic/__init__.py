@@ -1,0 +1,1 @@
+"""Symbolic sizes: SymInt, SymNode and the checks that are built on them."""

@@ -1,0 +1,6 @@
+from torch.fx import Node
+
+def is_impure(self: Node, impure_random: bool = True) -> bool: ...
+def is_accessor_node(node: Node) -> bool: ...
+
+__pyx_capi__: dict[str, object]

@@ -1,0 +1,1 @@
+"""Compiled node creation for torch.fx's Proxy and Tracer."""

@@ -1,0 +1,1 @@
+cdef object forward_stack_trace()

@@ -1,0 +1,3 @@
+__pyx_capi__: dict[str, object]
+
+def format_frames(frames: tuple[tuple[str, int, str, str], ...]) -> str: ...

@@ -1,0 +1,186 @@
+"""The guards that Dynamo leaves out: it takes classes, functions and some state never to change."""
+
+from __future__ import annotations
+
+import dis
+import functools
+import math
+import os
+import re
+import sys
+import weakref
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from types import CodeType, FunctionType, MethodType, ModuleType
+from typing import Any
+from unittest import mock
+
+from torch import Tensor, nn
+from torch._dynamo import convert_frame
+from torch._dynamo.eval_frame import OptimizedModule
+
+from fastfx.analysis.python_effects import words
+from fastfx.torch.fx.modules import package_of
+from fastfx.torch.watching.assumptions import Assumptions
+
+# The sources of dicts that hold variables and attributes, which are guarded name by name.
+_NAMESPACE = re.compile(r"^[GL]$|__(dict|globals|builtins_dict_*\d*)(__|'\])$")
+# It would ignore the state of a `random.Random`, and the `maxlen` of a deque.
+_FOLLOWED = words("""builtins types typing abc enum functools collections dataclasses contextlib
+    contextvars _contextvars inspect logging numbers os pathlib re weakref""")
+
+
+@contextmanager
+def noting_traced_code() -> Iterator[set[CodeType]]:
+    """Collect the code that a compilation traces into. The caller holds Dynamo's lock."""
+    traced: set[CodeType] = set()
+    usual = convert_frame.compile_frame
+
+    def compile_frame(*args: Any, **kwargs: Any) -> Any:
+        output: Any = usual(*args, **kwargs)
+        traced.update(output.tracer_output.output_graph.traced_code)
+        return output
+
+    with mock.patch.object(convert_frame, "compile_frame", compile_frame):
+        yield traced
+
+
+class FrameGuards:
+    """The objects that one compiled frame has read, found through the tree of Dynamo's guards."""
+
+    def __init__(self, guards: Any, frame: Any, traced: set[CodeType]) -> None:
+        scope = {**guards.closure_vars, "G": frame.f_globals, "L": frame.f_locals}
+        self._root, self._traced = guards.root, traced
+        self._values: dict[Any, Any] = {}
+        for manager in _managers(self._root):
+            with suppress(Exception):  # Some nodes check that an attribute is absent.
+                self._values[manager] = eval(manager.get_source(), scope)
+        values = self._values.values()
+        self._classes = {Tensor, *(v if issubclass(type(v), type) else type(v) for v in values)}
+        self._functions = self._traced_functions()
+
+    def obstacle(self) -> str | None:
+        """Say why the compiled frame may differ from its code, or return None."""
+        for value in self._values.values():
+            is_compiled = isinstance(value, nn.Module) and value._compiled_call_impl is not None
+            if is_compiled or type(value) is OptimizedModule:
+                return "it calls a module that has its own torch.compile"
+        for kind in {base for value in self._values.values() for base in type(value).__mro__}:
+            if not _is_followed(kind):
+                return f"it uses a {kind.__name__}, whose state Dynamo may not follow"
+        if any("move_to_end" in code.co_names for code in self._traced):
+            return "it reorders an OrderedDict, which Dynamo does not follow"
+        for function in self._functions:
+            if type(function) is not FunctionType:
+                return f"it calls {function.__name__}, whose cache a graph would bypass"
+            if "_torchdynamo_inline" in vars(function):
+                return f"it calls {function.__name__}, which has its own compiler"
+        return None
+
+    def install(self) -> Any:
+        """Add the missing guards, and return an object without which they fail."""
+        assumptions = Assumptions()
+        for kind in self._classes:
+            assumptions.hold_class(kind)
+        for function in self._functions:
+            _hold_function(assumptions, function)
+        if os.getenv.__code__ in self._traced:  # Dynamo guards no global of the standard library.
+            assumptions.hold_all(vars(os.environ)["_data"])
+        for manager, value in self._values.items():
+            if _checks_keys(manager):  # It takes no guard of ours, and misses a `move_to_end`.
+                assumptions.hold_all(value if type(value) is OrderedDict else ())
+            elif not _NAMESPACE.search(manager.get_source()) and (check := _check_for(value)):
+                manager.add_lambda_guard(check, ["fastfx: the object is as it was"], None)
+        # The collector cannot see into a code object's cache, so a cycle through it would stay.
+        holds = functools.partial(assumptions.holds)
+        weak = weakref.ref(holds)
+        self._root.add_lambda_guard(
+            lambda _: (alive := weak()) is not None and alive(),
+            ["fastfx: classes and functions are as they were"],
+            None,
+        )
+        return holds
+
+    def _traced_functions(self) -> list[Any]:
+        """Return the Python functions that were traced into, and the caches round any of them."""
+        bases = {base for kind in self._classes for base in kind.__mro__}
+        members = [member for base in bases for member in vars(base).values()]
+        found = {}
+        for value in (*self._values.values(), *members):
+            if type(value) in (MethodType, staticmethod, classmethod, property):
+                value = value.fget if type(value) is property else value.__func__
+            if type(value) is functools._lru_cache_wrapper and not _is_torchs(value):
+                inner = value.__wrapped__
+            elif type(value) is FunctionType:
+                inner = vars(value).get("_torchdynamo_inline", value)
+            else:
+                continue
+            if getattr(inner, "__code__", None) in self._traced:
+                found[id(value)] = value
+        return list(found.values())
+
+
+def _hold_function(assumptions: Assumptions, function: FunctionType) -> None:
+    for name in ("__code__", "__defaults__", "__kwdefaults__"):
+        assumptions.hold_attribute(function, name)
+    assumptions.hold_all(vars(function))
+    assumptions.hold_all(function.__kwdefaults__ or ())
+    for name in _global_names(function.__code__):
+        if not isinstance(function.__globals__.get(name), Tensor):  # A graph takes it as an input.
+            assumptions.hold(function.__globals__, name)
+
+
+def _is_torchs(function: Any) -> bool:
+    return package_of(function.__module__) == "torch"
+
+
+def _global_names(code: CodeType) -> set[str]:
+    names = {step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL"}
+    inner = (constant for constant in code.co_consts if type(constant) is CodeType)
+    return names.union(*map(_global_names, inner))
+
+
+def _managers(root: Any) -> Iterator[Any]:
+    """Yield the nodes of a guard tree. Each checks the object that one expression gives."""
+    pending = [root]
+    while pending:
+        yield (manager := pending.pop())
+        pending += manager.get_child_managers()
+        if _checks_keys(manager):
+            pairs = manager.get_key_value_managers().values()
+            pending += [value for _, value in pairs if value is not None]
+
+
+def _checks_keys(manager: Any) -> bool:
+    return hasattr(manager, "get_key_value_managers")
+
+
+def _is_followed(kind: type) -> bool:
+    """Tell whether a class is not of the standard library, or is one that Dynamo imitates well."""
+    package = package_of(kind.__module__)
+    return package not in sys.stdlib_module_names or (package in _FOLLOWED and kind is not deque)
+
+
+def _check_for(value: Any) -> Callable[[Any], bool] | None:
+    """Return a check of whatever comes in this object's place, as each layer of a stack does.
+
+    Dynamo misses a new key or attribute where the code had caught its absence as an exception,
+    and a new attribute that hides a method or a weight.
+    """
+    kind = type(value)
+    if kind in (dict, OrderedDict, defaultdict):
+        keys = list(value)
+        return lambda table: type(table) is kind and list(table) == keys
+    if kind is float and value == 0:
+        sign = math.copysign(1, value)
+        return lambda zero: type(zero) is float and math.copysign(1, zero) == sign
+    if kind.__dictoffset__ and not issubclass(kind, (type, Tensor, ModuleType, FunctionType)):
+        names = frozenset(_members(value))
+        return lambda owner: type(owner) is kind and _members(owner).keys() == names
+    return None
+
+
+def _members(owner: Any) -> dict[str, Any]:
+    """Return an object's `__dict__` without running a `__getattribute__` of its own."""
+    return object.__getattribute__(owner, "__dict__")

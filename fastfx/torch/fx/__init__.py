@@ -1,0 +1,1 @@
+"""Fast operations on torch.fx graphs and modules, whether the switch is on or off."""

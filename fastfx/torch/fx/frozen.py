@@ -1,0 +1,55 @@
+"""The GraphModule that `freeze` returns."""
+
+from __future__ import annotations
+
+import copy
+import pkgutil
+from typing import Any, Final
+
+import torch
+from torch import fx
+
+from fastfx.torch.fx.pickling import Call, copy_hooks, exact_reduction
+
+CONSTANT_PREFIX: Final = "_FX_CONST_FOLDED_ATTRS"
+
+
+class FrozenModule(fx.GraphModule):
+    """A GraphModule whose copies and pickles do exactly what it does, however often they are made.
+
+    A pickle needs only PyTorch: where fastfx is not imported, it gives a plain GraphModule.
+    """
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        plain, arguments, state = exact_reduction(self)
+        package = Call(Call(pkgutil.resolve_name, ("sys:modules.get",)), ("fastfx",))
+        return Call(getattr, (package, "_FrozenModule", plain)), arguments, state
+
+    def __copy__(self) -> FrozenModule:
+        return self._finish_copy(FrozenModule(self, copy.deepcopy(self.graph)))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> FrozenModule:
+        return self._finish_copy(super().__deepcopy__(memo))
+
+    def _finish_copy(self, other: Any) -> Any:
+        """Give a copy what a new GraphModule does not take from its root."""
+        copy_hooks(self, other)
+        type(other).__name__ = type(self).__name__
+        if "report" in vars(type(self)):
+            type(other).report = self.report
+        return other
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        """Give out each constant as a contiguous tensor of its own, which safetensors requires.
+
+        The module keeps its strides, since they choose the kernels.
+        """
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        for name, value in self._parameters.items():
+            if name.startswith(CONSTANT_PREFIX) and value is not None and not keep_vars:
+                dense = value.detach().clone(memory_format=torch.contiguous_format)
+                destination[prefix + name] = dense
+
+
+# Stored pickles ask the package for this name.
+_FrozenModule = FrozenModule

@@ -1,0 +1,1 @@
+"""The steps of a PyTorch fold, which every entry point shares."""

@@ -1,0 +1,96 @@
+"""Comparing the outputs of two programs."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.export import ExportedProgram
+from torch.utils import _pytree as pytree
+
+from fastfx.errors import FastfxError
+
+# A difference passes if it is within this many roundings of the output's largest value.
+_ROUNDINGS = 1024
+_ROUNDINGS_IN_HALF_PRECISION = 8
+
+
+def compare(
+    original: ExportedProgram, folded: ExportedProgram, arrays: Mapping[str, Any] | None
+) -> float:
+    """Return the largest absolute difference in any output, or raise if it is too large.
+
+    The inputs are `arrays`, by name, and for the rest the examples that the original was made with.
+    """
+    inputs = _inputs(original, arrays or {})
+    expected, results = _run(original, inputs, "original"), _run(folded, inputs, "folded program")
+    outputs = enumerate(zip(results, expected, strict=True))
+    return max((_difference(f"output {index}", *pair) for index, pair in outputs), default=0.0)
+
+
+def _inputs(program: ExportedProgram, arrays: Mapping[str, Any]) -> Any:
+    names = [str(name) for name in program.graph_signature.user_inputs]
+    if unknown := sorted(arrays.keys() - names):
+        raise FastfxError(f"the program has no input {unknown[0]!r}, only {', '.join(names)}")
+    if program.example_inputs:
+        args, kwargs = program.example_inputs
+        order = program.call_spec.in_spec.child(1).context
+        examples = pytree.tree_leaves((args, {name: kwargs[name] for name in order}))
+    elif missing := [name for name in names if name not in arrays]:
+        raise FastfxError(f"the file has no example inputs: give {missing[0]!r} by --check-inputs")
+    else:
+        examples = [None] * len(names)
+    leaves = [
+        torch.as_tensor(arrays[name], device=getattr(example, "device", None))
+        if name in arrays
+        else example
+        for name, example in zip(names, examples, strict=True)
+    ]
+    return pytree.tree_unflatten(leaves, program.call_spec.in_spec)
+
+
+def _run(program: ExportedProgram, inputs: Any, label: str) -> list[Any]:
+    args, kwargs = copy.deepcopy(inputs)
+    try:
+        with torch.no_grad(), torch.random.fork_rng():
+            torch.manual_seed(0)
+            return pytree.tree_leaves(program.module()(*args, **kwargs))
+    except Exception as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise FastfxError(
+            f"check failed: the {label} raised {type(error).__name__}: {cause}"
+        ) from error
+
+
+def _difference(name: str, got: Any, want: Any) -> float:
+    failure = f"check failed: {name}"
+    if want is None or isinstance(want, str):
+        return 0.0  # Such an output is a literal of the program.
+    got, want = _dense(got), _dense(want)
+    if (got.dtype, got.shape) != (want.dtype, want.shape):
+        kinds = (f"{each.dtype}{list(each.shape)}" for each in (got, want))
+        raise FastfxError(f"{failure} is {', not '.join(kinds)}")
+    if not want.is_floating_point():
+        if not torch.equal(got, want):
+            raise FastfxError(f"{failure} differs in {int((got != want).sum()):,} elements")
+        return 0.0
+    roundings = _ROUNDINGS if want.itemsize > 2 else _ROUNDINGS_IN_HALF_PRECISION
+    allowed = roundings * torch.finfo(want.dtype).eps
+    got, want = got.double(), want.double()
+    finite = want.isfinite()
+    if not torch.allclose(got[~finite], want[~finite], equal_nan=True):
+        raise FastfxError(f"{failure} differs in its infinities or NaNs")
+    if not finite.any():
+        return 0.0
+    difference = float((got - want)[finite].abs().max())
+    if not difference <= allowed * float(want[finite].abs().max()):
+        raise FastfxError(f"{failure} differs by up to {difference:.3g}")
+    return difference
+
+
+def _dense(value: Any) -> Tensor:
+    tensor = torch.as_tensor(value).detach().to_dense().cpu()
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor

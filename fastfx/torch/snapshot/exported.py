@@ -1,0 +1,194 @@
+"""A GraphModule for any module that `torch.export` takes, given example inputs."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import sys
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor, fx, nn
+from torch.export import ExportedProgram
+from torch.fx.experimental import _config as shape_config
+from torch.utils import _pytree as pytree
+
+from fastfx.errors import FastfxError
+from fastfx.torch.dialect import settings
+from fastfx.torch.dialect.tensors import tensors_in
+from fastfx.torch.fx.building import graph_module
+from fastfx.torch.fx.modules import is_valid_target, package_of, shallow_copy
+from fastfx.torch.snapshot.checks import require_value
+from fastfx.torch.snapshot.inputs import check_inputs
+from fastfx.torch.snapshot.traced import caller_of
+
+# Export bakes in the answers to these, and adds no guard.
+_QUESTIONS = (
+    "is_grad_enabled",
+    "is_inference_mode_enabled",
+    "is_autocast_enabled",
+    "get_autocast_dtype",
+    "get_default_dtype",
+)
+# A question's name and arguments.
+_Answers = dict[tuple[str, tuple[Any, ...]], Any]
+
+
+def export_module(
+    model: nn.Module, args: Any, kwargs: Mapping[str, Any] | None, dynamic_shapes: Any
+) -> fx.GraphModule:
+    """Export a module, and return a GraphModule whose first nodes check what export assumed."""
+    if isinstance(args, Mapping) and kwargs is None:
+        args, kwargs = (), args
+    args = tuple(args) if isinstance(args, tuple | list) else () if args is None else (args,)
+    if isinstance(model, fx.GraphModule):  # Export would run its graph, and not its hooks.
+        model = caller_of(model)
+    examples = _without_repeats((args, dict(kwargs or {})))
+    # With gradients off, export would not see where the model turns them off.
+    with _noting_layout_questions() as layout_questions:
+        with torch.inference_mode(False), torch.enable_grad():
+            program, answers = _export(model, examples, dynamic_shapes)
+        if any(getattr(torch, name)(*given) != was for (name, given), was in answers.items()):
+            program, answers = _export(model, examples, dynamic_shapes)
+
+    _rename_weights(program)
+    unlifted = program.module(check_guards=False)
+    graph = unlifted.graph
+    for node in reversed(graph.find_nodes(op="placeholder")):
+        if (first := next(iter(graph.nodes))) is not node:
+            first.prepend(node)
+    with graph.inserting_before(next(node for node in graph.nodes if node.op != "placeholder")):
+        for (name, given), answer in answers.items():
+            asked = graph.call_function(getattr(torch, name), given)
+            require_value(graph, asked, answer, f"torch.{name}({', '.join(map(repr, given))})")
+        check_inputs(graph, program, strides=bool(layout_questions))
+    module = graph_module(unlifted, graph, type(model).__name__)
+    module.training = model.training
+    return module
+
+
+def _export(model: nn.Module, examples: Any, shapes: Any) -> tuple[ExportedProgram, _Answers]:
+    try:
+        with (
+            settings.unobserved(),
+            torch._C._DisableAutocast(),
+            _recording_contiguous(),
+            _noting_questions() as answers,
+        ):
+            program = _export_for_all_sizes(model, examples, shapes)
+    except Exception as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise FastfxError(
+            f"this {type(model).__name__} cannot be frozen, because torch.export raised "
+            f"{type(error).__name__}: {cause}"
+        ) from error
+    return program, answers
+
+
+def _export_for_all_sizes(model: nn.Module, examples: Any, shapes: Any) -> ExportedProgram:
+    """Export, if possible without taking each dynamic size to be at least 2.
+
+    Under that assumption a branch on `size == 1` leaves no guard, so all ones must be refused.
+    """
+    export = functools.partial(torch.export.export, dynamic_shapes=shapes, strict=False)
+    if shapes is not None:
+        with suppress(Exception), shape_config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
+            return export(_stand_in(model), *examples)
+    return export(_stand_in(model), *examples)
+
+
+def _rename_weights(program: ExportedProgram) -> None:
+    """Give another name to each weight that a GraphModule cannot hold under its own."""
+    for index, spec in enumerate(program.graph_signature.input_specs):
+        if spec.target is not None and not is_valid_target(spec.target):
+            holder = program.state_dict if spec.target in program.state_dict else program.constants
+            holder[name := f"_traced_{index}"] = holder.pop(spec.target)
+            spec.target = name
+
+
+def _stand_in(model: nn.Module) -> nn.Module:
+    """Copy all of a model but its tensors: export runs its code, with fake weights swapped in."""
+    memo: dict[int, Any] = {id(tensor): tensor for tensor in tensors_in(model)}
+    copies = {id(module): shallow_copy(module) for module in model.modules()}
+    memo |= copies
+    for each in copies.values():
+        for name, value in vars(each).items():
+            try:
+                vars(each)[name] = copy.deepcopy(value, memo)
+            except (TypeError, RuntimeError, copy.Error):  # Such as a lock or a file.
+                memo[id(value)] = value
+    return copies[id(model)]
+
+
+def _without_repeats(examples: Any) -> Any:
+    """Copy a tensor that is given twice, which export would take for one input."""
+    seen: set[int] = set()
+
+    def distinct(tensor: Tensor) -> Tensor:
+        is_repeat = id(tensor) in seen
+        seen.add(id(tensor))
+        return tensor.detach().clone() if is_repeat else tensor
+
+    return pytree.tree_map_only(Tensor, distinct, examples)
+
+
+def _recording_contiguous() -> AbstractContextManager[Any]:
+    """Keep each `x.contiguous()`, which export drops if the example happens to be contiguous."""
+    usual, thread = Tensor.contiguous, threading.get_ident()
+
+    def contiguous(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+        is_models = _calling_package() != "torch" and threading.get_ident() == thread
+        function = torch.ops.aten.contiguous.default if is_models else usual
+        return function(tensor, *args, **kwargs)
+
+    return mock.patch.object(Tensor, "contiguous", contiguous)
+
+
+@contextmanager
+def _noting_layout_questions() -> Iterator[set[str]]:
+    """Collect what code outside PyTorch asks about strides, whose answers export bakes in."""
+    asked: set[str] = set()
+
+    def noting(name: str, usual: Callable[..., Any]) -> Callable[..., Any]:
+        def ask(*args: Any, **kwargs: Any) -> Any:
+            if _calling_package() not in ("torch", "fastfx"):
+                asked.add(name)
+            return usual(*args, **kwargs)
+
+        return ask
+
+    with ExitStack() as stack:
+        for name in ("is_contiguous", "stride"):
+            stack.enter_context(
+                mock.patch.object(Tensor, name, noting(name, getattr(Tensor, name)))
+            )
+        yield asked
+
+
+def _calling_package() -> str:
+    """Return the top package of the code that called the caller."""
+    return package_of(sys._getframe(2).f_globals.get("__name__"))
+
+
+@contextmanager
+def _noting_questions() -> Iterator[_Answers]:
+    """Collect what code outside PyTorch asks, in this thread, about the caller's settings."""
+    answers: _Answers = {}
+    thread = threading.get_ident()
+
+    def ask(name: str, usual: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if _calling_package() not in ("torch", "fastfx") and threading.get_ident() == thread:
+            answers[name, (*args, *kwargs.values())] = None
+        return usual(*args, **kwargs)
+
+    with ExitStack() as stack:
+        for name in _QUESTIONS:
+            noting = functools.partial(ask, name, getattr(torch, name))
+            stack.enter_context(mock.patch.object(torch, name, noting))
+        yield answers
+    # Asked again, outside any region that the model had opened.
+    answers.update({(name, given): getattr(torch, name)(*given) for name, given in answers})

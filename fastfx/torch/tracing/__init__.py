@@ -1,1 +1,0 @@
-"""Turning a module's Python `forward` into a graph, only where the graph does exactly the same."""

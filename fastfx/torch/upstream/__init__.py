@@ -1,0 +1,1 @@
+"""Recognising PyTorch's own code, and replacing it reversibly. Nothing here imports torch."""
