@@ -99,9 +99,11 @@ def is_moderate(scale: Value) -> bool:
 
 
 def _clamp_chain(op: Op, x: Any) -> Any:
-    clamps = "Clip", "Max", "Min", "Relu"
-    inner = any_of(op, clamps, x, *ANY, _outputs=["inner"], **ANY)
-    return any_of(op, clamps, inner, *ANY, **ANY)
+    def clamp(value: Any, **label: Any) -> Any:
+        by_operand = any_of(op, ("Max", "Min"), value, ANY, **label)
+        return either(op.Relu(value, **label), op.Clip(value, **label, **ANY), by_operand)
+
+    return clamp(clamp(x, _outputs=["inner"]))
 
 
 @rule(_clamp_chain, exact=False)
@@ -109,31 +111,31 @@ def clamp_chain(op: Op, x: Value, inner: Value) -> Any:
     """Two of Clip, Relu, Max and Min become one Clip, which may give a zero the other sign."""
     if x.dtype not in ("float16", "float32"):
         return None
-    first, second = _bounds(op, producer(op, inner)), _bounds(op, root_call(op))
+    first, second = _bounds(op, producer(op, inner), x), _bounds(op, root_call(op), inner)
     if first is None or second is None:
         return None
     low, high = (min(max(bound, second[0]), second[1]) for bound in first)
     return op.Clip(x, min=low, max=high)
 
 
-def _bounds(op: Op, call: Call | None) -> list[float] | None:
+def _bounds(op: Op, call: Call | None, x: Value) -> list[float] | None:
+    """Return the least and the most that a call leaves of its input `x`."""
     if call is None:
         return None
     if call.op_type == "Relu":
         return [0.0, np.inf]
     if call.op_type == "Clip":
-        largest = float(np.finfo(call.inputs[0].dtype or np.float32).max)
+        largest = float(np.finfo(x.dtype or np.float32).max)
         low, high = call.get("min"), call.get("max")
         given = [-largest if low is None else low, largest if high is None else high]
-    elif len(call.inputs) == 2:
-        given = [call.inputs[1], np.inf] if call.op_type == "Max" else [-np.inf, call.inputs[1]]
     else:
-        return None
+        other = call.inputs[call.inputs[0] == x]
+        given = [other, np.inf] if call.op_type == "Max" else [-np.inf, other]
     numbers = [
         bound
         if not isinstance(bound, Value)
         else fill_value(op, bound)
-        if is_scalar(bound, call.inputs[0].rank)
+        if is_scalar(bound, x.rank)
         else None
         for bound in given
     ]

@@ -18,6 +18,7 @@ from fastfx.onnx.rules.reading import (
     root_call,
     rule,
 )
+from fastfx.onnx.shapes.sizes import low
 from fastfx.rewrite import ANY, Value
 
 
@@ -82,23 +83,32 @@ def merge_pad(op: Op, x: Value, padded: Value, rest: list[Value], attributes: An
         return None
     pads = np.add(own, added).tolist()
     changes = {"pads": pads, "auto_pad": None}
-    if call.op_type != "Conv":
-        # A pool's last window may not start in its own padding, and no window may lie wholly there.
-        sizes = (call.get("kernel_shape") or []) * 2
-        if call.get("ceil_mode") or set(call.get("dilations") or [1]) != {1}:
-            return None
-        if (
-            not op.root.node.target.single
-            or len(sizes) != len(pads)
-            or (np.array(pads) >= sizes).any()
-        ):
-            return None
+    if call.op_type != "Conv" and not _pool_can_pad(call, x, pads):
+        return None
     if call.op_type == "AveragePool":
         if any(own) and not call.get("count_include_pad"):
             return None
         changes["count_include_pad"] = 1
     precision.refuse_quantized(x)
     return getattr(op, call.op_type)(x, *rest, **{**attributes, **changes})
+
+
+def _pool_can_pad(pool: Call, x: Value, pads: list[int]) -> bool:
+    """Tell whether a pool takes some padding of `x` as it would take zeros or -inf in its input.
+
+    Unlike a convolution, it refuses an empty axis and a window that lies wholly in its padding.
+    Where the last window starts, and what an overhanging one divides by, also depend on its pads.
+    """
+    kernel, lengths = pool.get("kernel_shape") or [], (x.shape or ())[2:]
+    if pool.get("ceil_mode") or set(pool.get("dilations") or [1]) != {1}:
+        return False
+    if not pool.value.node.target.single or not len(pads) == 2 * len(kernel) == 2 * len(lengths):
+        return False
+    axes = zip(lengths, kernel, pads, pads[len(kernel) :], strict=False)
+    return all(
+        max(before, after) < taps and low(length) >= max(1, taps - before - after)
+        for length, taps, before, after in axes
+    )
 
 
 RULES = (pad_chain, merge_pad)

@@ -29,7 +29,7 @@ def checked(model, *all_feeds, tolerance=1e-5, **options):
     assert result.graph.output == model.graph.output
     for feeds in all_feeds:
         for got, want in zip(run(result, **feeds), run(model, **feeds), strict=True):
-            limit = tolerance * np.abs(want).max(initial=0)
+            limit = tolerance * np.abs(want[np.isfinite(want)]).max(initial=0)
             np.testing.assert_allclose(got, want, rtol=0, atol=limit, strict=True)
     return result, report
 

@@ -299,8 +299,8 @@ def clamps(g):
 
     steps = (
         g.Relu,
-        lambda x: g.Max(x, bound()),
-        lambda x: g.Min(x, bound()),
+        lambda x: g.Max(*g.sample([x, bound()], 2)),
+        lambda x: g.Min(*g.sample([x, bound()], 2)),
         lambda x: g.Clip(x, min=g.mostly(bound(), None), max=g.mostly(bound(), None)),
     )
     return g.choice(steps)(g.choice(steps)(g.input("n", 6)))
@@ -406,7 +406,7 @@ def products(g):
 
 @tempts
 def pads(g):
-    x, kind = g.input("n", 2, 4, 5), g.randrange(4)
+    x, kind = g.input("n", 2, g.mostly(4, 1, "m"), g.mostly(5, "m")), g.randrange(4)
     for _ in range(g.randint(1, 2)):
         amounts = [0, g.mostly(0, 0, 0, 1) if kind else 0, 1, g.mostly(0, 2, -1), 0, 0, 0, 1]
         number = g.mostly(-math.inf if kind == 1 else 0.0, 0.0, 1.0)

@@ -267,3 +267,30 @@ def test_a_norm_over_an_axis_that_may_be_empty_stays_expanded():
         padded = Add(variance, epsilon) deviation = Sqrt(padded) q = Div(d, deviation) y = Mul(q, w)
     }"""
     checked(parse(text, opset=17), {"x": normal(0, 0), "w": normal(0)})
+
+
+@pytest.mark.parametrize(
+    ("window", "fill"),
+    [("Conv(p, w)", 0), ("AveragePool(p)", 0), ("MaxPool(p)", -np.inf)],
+)
+@pytest.mark.parametrize("length", ["m", "3"])
+def test_a_pool_takes_in_no_pad_of_an_axis_that_may_be_empty(window, fill, length):
+    model = parse(
+        f"""g (float[n, 1, {length}] x) => (float[n, 1, ?] y) {{
+            p = Pad(x, pads, fill) y = {window.replace("(", "<kernel_shape = [2]>(")}
+        }}""",
+        pads=np.array([0, 0, 1] * 2),
+        fill=np.float32(fill),
+        w=normal(1, 1, 2),
+    )
+    all_feeds = [{"x": normal(2, 1, size)} for size in ((3, 0) if length == "m" else (3,))]
+    result, _ = checked(model, *all_feeds)
+    assert ("Pad" in kinds(result)) == (length == "m" and "Pool" in window)
+
+
+@pytest.mark.parametrize("first", ["x, low", "low, x"])
+@pytest.mark.parametrize("second", ["t, high", "high, t"])
+def test_max_and_min_become_a_clip_in_either_order(first, second):
+    text = f"g (float[n] x) => (float[n] y) {{ t = Max({first}) y = Min({second}) }}"
+    model = parse(text, low=np.float32(-0.5), high=np.float32(0.25))
+    assert kinds(checked(model, {"x": normal(20)}, tolerance=0)[0]) == ["Clip"]
