@@ -60,14 +60,18 @@ def operators(model):
     return Counter(node.op_type for root in roots for body in bodies(root) for node in body.node)
 
 
-def run(model, **feeds):
-    """Run a model or a file with onnxruntime's own optimizations off."""
+def session(model):
+    """Load a model or a file with onnxruntime's own optimizations off."""
     options = ort.SessionOptions()
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads = 1
     options.log_severity_level = 4
     source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else str(model)
-    return ort.InferenceSession(source, options).run(None, feeds)
+    return ort.InferenceSession(source, options)
+
+
+def run(model, **feeds):
+    return session(model).run(None, feeds)
 
 
 def assert_same(got, want):

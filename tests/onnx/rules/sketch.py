@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 from onnx import defs, helper, numpy_helper
 
-from tests.onnx.helpers import run
+from tests.onnx.helpers import session
 
 #: The sizes of the dynamic dimensions in each run. The first is the one that must work.
 #: "k" is for the kernels of onnxruntime that misbehave on empty tensors.
@@ -24,7 +24,7 @@ class Sketch(random.Random):
         self.opset = self.choice([9, 11, 13, 14, 17, 18, 18, 20, 23])
         self.numbers = np.random.default_rng(self.getrandbits(32))
         self.inputs, self.nodes, self.weights, self.values = {}, [], [], []
-        self.dtype = "float32"
+        self.dtype, self.runs = "float32", []
 
     def at_least(self, opset):
         """Move to a newer opset, before any node is added."""
@@ -94,7 +94,10 @@ class Sketch(random.Random):
         return self.constant(value, "int64" if isinstance(value, list) else None)
 
     def model(self, result):
-        """Return the model, at times with an inner value as an output too, or None if it fails."""
+        """Return the model, at times with an inner value as an output too, or None if it fails.
+
+        `runs` then holds the feeds that it takes, each with its outputs.
+        """
         names = result if isinstance(result, list) else [result]
         if self.maybe(0.2):
             names = list(dict.fromkeys([*names, self.choice(self.values)]))
@@ -103,9 +106,13 @@ class Sketch(random.Random):
         graph = helper.make_graph(self.nodes, "g", inputs, outputs, self.weights)
         imports = [helper.make_opsetid("", self.opset)]
         model = helper.make_model(graph, opset_imports=imports, ir_version=10)
-        arrays = try_to_run(model, self.feeds(SIZES[0]))
-        if arrays is None:
+        is_dynamic = any(str in map(type, shape) for shape, _ in self.inputs.values())
+        all_feeds = [self.feeds(sizes) for sizes in (SIZES if is_dynamic else SIZES[:1])]
+        loaded = _unless_it_fails(session, model)
+        results = [loaded and _unless_it_fails(loaded.run, None, feeds) for feeds in all_feeds]
+        if (arrays := results[0]) is None:
             return None
+        self.runs = [pair for pair in zip(all_feeds, results, strict=True) if pair[1] is not None]
         for output, array in zip(model.graph.output, arrays, strict=True):
             output.CopyFrom(_declared(output.name, [None] * array.ndim, array.dtype))
         try:
@@ -129,8 +136,8 @@ def _declared(name, shape, dtype):
     )
 
 
-def try_to_run(model, feeds):
+def _unless_it_fails(function, *args):
     try:
-        return run(model, **feeds)
+        return function(*args)
     except Exception:  # onnxruntime's errors have no base class of their own.
         return None

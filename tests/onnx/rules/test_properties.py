@@ -1,9 +1,8 @@
 """Every built-in rule, on random graphs built to tempt it, against onnxruntime.
 
-FASTFX_RULE_SEEDS=2000 tries more graphs.
+FASTFX_TEST_SCALE=100 tries a hundred times as many graphs.
 """
 
-import os
 from collections import Counter
 from functools import cache
 
@@ -11,13 +10,14 @@ import numpy as np
 import onnx
 import pytest
 
+from fastfx.onnx.api import transform_model
 from fastfx.onnx.rules.catalog import GRAPH_RULES, RULES
-from tests.onnx.helpers import operators, run
-from tests.onnx.rules.helpers import simplified
-from tests.onnx.rules.sketch import SIZES, Sketch, try_to_run
+from fastfx.onnx.simplifier import Simplifier
+from tests.onnx.helpers import operators, seeds, session
+from tests.onnx.rules.sketch import Sketch
 from tests.onnx.rules.temptations import TEMPTATIONS
 
-SEEDS = int(os.environ.get("FASTFX_RULE_SEEDS", "40"))
+EXACT_RULES = {rule.name for rule in (*RULES, *GRAPH_RULES) if rule.exact}
 
 
 def assert_agree(got, want, exact):
@@ -30,35 +30,44 @@ def assert_agree(got, want, exact):
             np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=1e-5 * largest)
 
 
+def simplified(model, exact):
+    """Return the result and the outcome, with no file in between."""
+    outcomes = []
+
+    def transform(*arguments):
+        outcomes.append(Simplifier((), exact, ())(*arguments))
+        return outcomes[0]
+
+    return transform_model(transform, model), outcomes[0]
+
+
 def check_graph(temptation, seed):
-    """Simplify one graph, exactly and not, and return the uses of each rule."""
-    sketch, uses = Sketch(f"{temptation.__name__} {seed}"), Counter()
+    """Simplify one graph, exactly or not, and return the uses of each rule."""
+    sketch = Sketch(f"{temptation.__name__} {seed}")
     model = sketch.model(temptation(sketch))
     if model is None:
-        return uses
-    is_dynamic = any(isinstance(s, str) for shape, _ in sketch.inputs.values() for s in shape)
-    all_feeds = [sketch.feeds(sizes) for sizes in (SIZES if is_dynamic else SIZES[:1])]
-    expected = [try_to_run(model, feeds) for feeds in all_feeds]
-    for exact in (True, False):
-        result, report = simplified(model, exact=exact)
-        try:
-            assert not report.notes
-            onnx.checker.check_model(result, full_check=True)
-            assert result.opset_import == model.opset_import
-            assert operators(result).total() <= operators(model).total()
-            for feeds, want in zip(all_feeds, expected, strict=True):
-                if want is not None:
-                    assert_agree(run(result, **feeds), want, exact)
-        except Exception as error:
-            texts = "\n".join(map(onnx.printer.to_text, (model, result)))
-            raise AssertionError(f"seed {seed}, {report.rules}:\n{texts}") from error
-        uses.update(report.rules)
-    return uses
+        return Counter()
+    exact = seed % 4 == 3
+    result, outcome = simplified(model, exact)
+    # Only `layout_chain` goes further without `exact`, so the others answer for each bit anyway.
+    keeps_bits = exact or outcome.rules.keys() <= EXACT_RULES - {"layout_chain"}
+    try:
+        assert not outcome.notes
+        onnx.checker.check_model(result, full_check=True)
+        assert result.opset_import == model.opset_import
+        assert operators(result).total() <= operators(model).total()
+        loaded = session(result)
+        for feeds, want in sketch.runs:
+            assert_agree(loaded.run(None, feeds), want, keeps_bits)
+    except Exception as error:
+        texts = "\n".join(map(onnx.printer.to_text, (model, result)))
+        raise AssertionError(f"seed {seed}, {outcome.rules}:\n{texts}") from error
+    return Counter(outcome.rules)
 
 
 @cache
 def uses_in(temptation):
-    return sum((check_graph(temptation, seed) for seed in range(SEEDS)), Counter())
+    return sum((check_graph(temptation, seed) for seed in seeds(32)), Counter())
 
 
 @pytest.mark.parametrize("temptation", TEMPTATIONS)
