@@ -102,3 +102,16 @@ def test_a_chain_of_concats_is_joined_at_once_and_does_not_multiply(other, input
     result, report = checked(model, {"h0": normal(2), "x": normal(1)})
     assert len(result.graph.node[-1].input) == inputs
     assert report.rules.get("concat_chain", 0) == uses
+
+
+def test_a_product_has_rank_2_whatever_is_known_of_its_operands():
+    model = parse(
+        f"""g (float[n, 1, 4] x, float[2, 8] h) => (float[2, 8] y) {{
+            {numbers(parts=[-1, 2, 4])} s = Squeeze(x) p = Gemm(s, w, b) t = Mul(p, h)
+            r = Reshape(t, parts) y = Flatten(r)
+        }}""",
+        w=normal(4, 8),
+        b=normal(8),
+    )
+    result, _ = checked(model, {"x": normal(2, 1, 4), "h": normal(2, 8)}, exact=True)
+    assert kinds(result) == ["Squeeze", "Gemm", "Mul"]

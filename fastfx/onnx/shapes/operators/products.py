@@ -15,7 +15,14 @@ from fastfx.onnx.shapes.registry import (
     same,
     shape_rule,
 )
-from fastfx.onnx.shapes.sizes import divide
+from fastfx.onnx.shapes.sizes import divide, unknown
+
+
+def of_rank(x: Facts, rank: int) -> Shape:
+    """Return the shape of an input that can have only one rank, even if nothing else says so."""
+    dims = tuple(unknown(x.cause) for _ in range(rank)) if x.shape is None else x.shape
+    require(len(dims) == rank)
+    return dims
 
 
 def matrix_product(a: Shape, b: Shape) -> Shape:
@@ -41,8 +48,8 @@ def gemm(
     a: Facts, b: Facts, *_: Facts | None, transA: int = 0, transB: int = 0, **scaling: object
 ) -> Inferred:
     """Multiply two matrices, either of which may be transposed."""
-    require(len(a.dims) == len(b.dims) == 2)
-    return matrix_product(a.dims[:: -1 if transA else 1], b.dims[:: -1 if transB else 1])
+    left, right = of_rank(a, 2), of_rank(b, 2)
+    return matrix_product(left[:: -1 if transA else 1], right[:: -1 if transB else 1])
 
 
 @shape_rule("Det")
@@ -88,7 +95,7 @@ def recurrent(
     """Give the hidden state of each step, and the last states."""
     if layout:
         raise Unknown
-    steps, batch, _width = x.dims
+    steps, batch, _width = of_rank(x, 3)
     state = (2 if direction == "bidirectional" else 1, batch, hidden_size)
     return [(steps, *state), state, state]
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from fastfx.onnx.shapes.facts import INT32, INT64, Facts, Shape, Unknown, static
+from fastfx.onnx.shapes.operators.products import of_rank
 from fastfx.onnx.shapes.registry import Disputed, Inferred, fixed, like, require, shape_rule
 from fastfx.onnx.shapes.sizes import Size, at_least, divide, floor_divide, product
 
@@ -100,8 +101,9 @@ def conv(
 ) -> Inferred:
     """Give one channel for each filter."""
     window.setdefault("kernel_shape", static(weights.dims[2:]))
-    windows = _windows(x.dims[2:], auto_pad, **window)
-    return x.dims[0], weights.dims[0], *[_positions(w, auto_pad) for w in windows]
+    batch, _channels, *lengths = of_rank(x, len(weights.dims))
+    windows = _windows(tuple(lengths), auto_pad, **window)
+    return batch, weights.dims[0], *[_positions(w, auto_pad) for w in windows]
 
 
 @shape_rule("QLinearConv", like(7))
