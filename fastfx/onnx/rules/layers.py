@@ -22,6 +22,7 @@ from fastfx.onnx.rules.reading import (
     Op,
     any_of,
     axis_of,
+    broadcasts_into,
     has_one_use,
     is_float,
     is_half,
@@ -237,6 +238,40 @@ def merge_shift(op: Op, result: Value, b: Value | None, c: Value) -> Any:
     return layer.rebuild(op, layer.weight, shift if offset is None else op.Add(offset, shift))
 
 
+def _scaled_input(op: Op, x: Any, c: Any) -> Any:
+    scaled = any_of(op, ("Div", "Mul"), x, constant(c), _outputs=["scaled"])
+    return op.Conv(scaled, *ANY, **ANY)
+
+
+@rule(_scaled_input, exact=False)
+def merge_input_scale(op: Op, x: Value, c: Value, scaled: Value) -> Any:
+    """A factor for each input channel goes into the convolution after it."""
+    if x.is_constant or is_half(c) or _is_gated(x) or not (layer := Layer.of(op, op.root, None)):
+        return None
+    groups, (filters, width, *_) = layer.call.get("group"), layer.dims
+    channels = (groups * width, *[1] * layer.trailing)
+    if x.rank != layer.rank or x.shape[1] != channels[0]:
+        return None
+    if not broadcasts_into(c.shape, (1, *channels)) or not is_moderate(c):
+        return None
+    if static_size(c.shape) != 1 and groups != 1 and (filters, width) != (groups, 1):
+        return None
+    precision.refuse_quantized(x)
+    precision.refuse_before_step(op)
+    refuse_second_copy(op, op.root, layer.weight, c)
+    if width > 1:  # Otherwise each filter reads one channel, and its axis takes the factors.
+        layer.weight_axis = 1
+    weight = layer.scaled_weight(op, layer.vector(op, c), op_type_of(scaled.node))
+    return layer.call.repeat(op, x, weight)
+
+
+def _is_gated(x: Value) -> bool:
+    """Tell whether a value is an expanded Gelu but for its half. Runtimes fuse only the whole."""
+    factors = x.node.args if op_type_of(x.node) == "Mul" else ()
+    terms = (term for gate in factors if op_type_of(gate) == "Add" for term in gate.args)
+    return any(op_type_of(term) in ("Erf", "Tanh") for term in terms)
+
+
 def _hoisted(op: Op, c: Any) -> Any:
     moved = any_of(op, {*LAYOUTS, "MatMul"}, _outputs=["y"], **ANY)
     return any_of(op, ("Div", "Mul"), moved, constant(c))
@@ -288,4 +323,4 @@ def _is_layer(op: Op, result: Value, bias: Value | None) -> bool:
         return False
 
 
-RULES = (merge_batch_norm, merge_scale, merge_shift, hoist_scale)
+RULES = (merge_batch_norm, merge_scale, merge_shift, merge_input_scale, hoist_scale)

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from fastfx.ir.node import Node
-from fastfx.onnx.rules.kinds import ELEMENTWISE, VIEWS
+from fastfx.onnx.rules.kinds import ELEMENTWISE, REDUCTIONS, VIEWS
 from fastfx.onnx.rules.language import OnnxLanguage
 from fastfx.onnx.rules.products import has_gemm
 from fastfx.onnx.rules.reading import Shape, op_type_of
@@ -19,6 +19,7 @@ from fastfx.onnx.rules.views import View, find_view
 from fastfx.onnx.shapes import sizes
 
 _ALONG_AN_AXIS = frozenset(("LayerNormalization", "LogSoftmax", "RMSNormalization", "Softmax"))
+_BY_ROWS = ELEMENTWISE | REDUCTIONS | _ALONG_AN_AXIS | {"Clip", "MatMul"}
 
 
 def flatten_rows(language: OnnxLanguage) -> int:
@@ -51,7 +52,7 @@ class _Rows:
     def _row_inputs(self, node: Node) -> list[Node] | None:
         """Return the inputs that have the node's own rows, if it works on one row at a time."""
         op_type, shape = op_type_of(node), self._shape(node)
-        if op_type not in ELEMENTWISE and op_type not in _ALONG_AN_AXIS and op_type != "MatMul":
+        if op_type not in _BY_ROWS:
             return None
         schema = self._language.schema(node.op, node.target)
         if len(shape) < 3 or schema is None or not node.users or self._language.is_pinned(node):
@@ -63,13 +64,21 @@ class _Rows:
             return [node.args[0]] if is_by_rows else None
         if op_type in _ALONG_AN_AXIS and {**schema.defaults, **schema.attributes}["axis"] != -1:
             return None
-        inputs = [
-            x
-            for x in node.all_input_nodes
-            if len(self._inference[x].shape or ()) != 1 and self._inference[x].shape != ()
-        ]
+        if op_type in REDUCTIONS:
+            axes = self._inference[node.args[1]].integers() if any(node.args[1:]) else None
+            keeps_rank = schema.attributes.get("keepdims", 1)
+            if schema.attributes.get("axes", axes) != [-1] or not keeps_rank:
+                return None
+        inputs = [x for x in node.all_input_nodes if not self._is_one_row(x)]
         fits = all(self._shape(x)[:-1] == shape[:-1] and self._has_views(x) for x in inputs)
         return inputs if fits else None
+
+    def _is_one_row(self, node: Node) -> bool:
+        """Tell whether a value broadcasts over the rows of a matrix as it did before."""
+        facts = self._inference[node]
+        if facts.shape is None or len(facts.shape) < 2:
+            return facts.shape is not None
+        return facts.constant and facts.is_static and set(facts.shape[:-1]) == {1}
 
     def _has_views(self, node: Node) -> bool:
         """Tell whether one node turns a value into a matrix, and one turns it back."""

@@ -9,8 +9,8 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from fastfx.onnx.rules.kinds import REDUCTIONS, VIEWS
-from fastfx.onnx.rules.reading import Call, Op, Shape, any_of, axes_of, root_call, rule
+from fastfx.onnx.rules.kinds import VIEWS
+from fastfx.onnx.rules.reading import Call, Op, Shape, any_of, root_call, rule
 from fastfx.onnx.shapes import sizes
 from fastfx.rewrite import ANY, Value
 
@@ -127,25 +127,4 @@ def constant_target(op: Op, x: Value, target: Value) -> Any:
     return view.of(op, x) if view and not isinstance(view.arguments.get("shape"), Value) else None
 
 
-def _reduce_and_view(op: Op, x: Any, axes: Any, keepdims: Any, others: Any) -> Any:
-    reduced = any_of(
-        op, REDUCTIONS, x, axes=axes, keepdims=keepdims, _outputs=["reduced"], **others
-    )
-    return any_of(op, VIEWS, reduced, **ANY)
-
-
-@rule(_reduce_and_view, exact=True)
-def keep_dimensions(op: Op, x: Value, axes: Any, keepdims: int, others: Any, reduced: Value) -> Any:
-    """Let a reduction keep or drop its axes, in place of the view that follows it."""
-    known = axes_of(axes, x.rank)
-    if not known or x.shape is None:
-        return None
-    kept = tuple(1 if axis in known else size for axis, size in enumerate(x.shape))
-    dropped = tuple(size for axis, size in enumerate(x.shape) if axis not in known)
-    if op.root.shape != (dropped if keepdims else kept):
-        return None
-    reduce = getattr(op, reduced.node.target.op_type)
-    return reduce(x, axes=axes, keepdims=int(not keepdims), **others)
-
-
-RULES = (view_chain, constant_target, keep_dimensions)
+RULES = (view_chain, constant_target)

@@ -162,6 +162,32 @@ def reductions(g):
     return (g.Squeeze if keep else g.Unsqueeze)(x, axes=[g.mostly(axis, 0, 1)])
 
 
+@tempts
+def reduction_chains(g):
+    kinds, rank, keep = [g.ReduceMax, g.ReduceMean, g.ReduceMin, g.ReduceSum], 4, g.randrange(2)
+    x, reduce = g.input(*g.dims(rank, (2, 3, 4, "n"))), g.choice(kinds)
+    for _ in range(2):
+        axes, kept = g.sample(range(rank), g.randint(1, 2)), g.mostly(keep, 1 - keep)
+        x = g.mostly(reduce, *kinds)(x, axes=[g.axis(a, rank) for a in axes], keepdims=kept)
+        rank -= 0 if kept else len(axes)
+    return x
+
+
+@tempts
+def assignments(g):
+    """`x[a:b, c:d] = y`, with indices that are too many to store."""
+    g.at_least(11)
+    shape = [g.mostly(600, 3), 4, g.choice([2, "n"])]
+    rows = g.mostly(range(shape[0]), range(1, shape[0]))
+    columns = list(g.choice([range(4), range(2), range(1, 3), range(3, 4)]))
+    columns = g.mostly(columns, columns[::-1], [0, 2], [-2, -1], [0, 2, 1, 3])
+    grid = [len(rows), len(columns), 1]
+    parts = np.reshape(rows, (-1, 1, 1)), np.reshape(columns, (-1, 1))
+    indices = g.Concat(*(g.Expand(g.constant(part, "int64"), grid) for part in parts), axis=-1)
+    mode = {"reduction": "add"} if g.opset >= 16 and g.maybe(0.2) else {}
+    return g.ScatterND(g.input(*shape), indices, g.input(*grid[:2], shape[2]), **mode)
+
+
 def cut(g, x, axes, rank):
     steps = {} if g.opset < 10 else {"steps": [g.mostly(1, 2, 3, -1) for _ in axes]}
     starts = [g.choice([0, 0, 1, 2, -2, -9]) for _ in axes]
@@ -356,6 +382,16 @@ def layers(g):
 
 
 @tempts
+def scaled_inputs(g):
+    groups, filters = g.choice([1, 1, 2, 4]), g.mostly(4, 8)
+    x = g.input(*g.mostly(("n", 4, 4, 4), ("n", 1, 4, 4), (4, 4, 4)))
+    c = g.weight(*g.choice([(), (4, 1, 1), (1, 4, 1, 1), g.choice([(4,), (4, 1, 1, 1)])]))
+    scaled = g.choice([g.Mul, g.Div])(*g.mostly((x, c), (c, g.Exp(g.Tanh(x)))))
+    weights = g.weight(filters, 4 // groups, 2, 2), g.mostly(g.weight(filters), None)
+    return g.Conv(scaled, *weights, group=groups, pads=[g.randrange(2)] * 4)
+
+
+@tempts
 def attention(g):
     x = g.input(g.choice([2, "n"]), 3, 4)
 
@@ -378,6 +414,9 @@ def rows(g):
             g.Tanh,
             lambda x: g.Softmax(x, axis=g.mostly(-1, 1)),
             lambda x: g.Mul(g.Tanh(x), g.choice(values)),
+            lambda x: g.Sub(x, g.ReduceMean(x, axes=[g.mostly(-1, 1)])),
+            lambda x: g.Mul(g.Tanh(x), g.weight(*g.choice([(1, 1, 4), (1, 3, 1), (1,) * 5]))),
+            lambda x: g.Clip(x, min=-1.0, max=2.0),
         )
         values.append(g.choice(steps)(x))
     return g.Reshape(values[-1], [-1, 2]) if g.maybe() else values[-1]

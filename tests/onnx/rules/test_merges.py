@@ -294,3 +294,28 @@ def test_max_and_min_become_a_clip_in_either_order(first, second):
     text = f"g (float[n] x) => (float[n] y) {{ t = Max({first}) y = Min({second}) }}"
     model = parse(text, low=np.float32(-0.5), high=np.float32(0.25))
     assert kinds(checked(model, {"x": normal(20)}, tolerance=0)[0]) == ["Clip"]
+
+
+@pytest.mark.parametrize(
+    ("text", "left"),
+    [
+        ("s = Div(x, c)", ["Conv"]),
+        ("e = Erf(x) a = Add(e, one) m = Mul(x, a) s = Mul(m, half)", None),
+    ],
+)
+def test_a_scale_goes_into_the_next_convolution_unless_it_ends_a_gelu(text, left):
+    header = "g (float[n, 2, 3] x) => (float[n, 4, 3] y) <float one = {1}, float half = {0.5}>"
+    model = parse(f"{header} {{ {text} y = Conv(s, w) }}", w=normal(4, 2, 1), c=normal(2, 1))
+    assert kinds(checked(model, {"x": normal(2, 2, 3)})[0]) == (left or kinds(model))
+
+
+def test_an_expanded_norm_does_not_keep_its_neighbours_from_gemm():
+    layers = " ".join(
+        f"p{n} = MatMul(h{n}, w) s{n} = Add(p{n}, b) "
+        f"m{n} = ReduceMean(s{n}, last) h{n + 1} = Sub(s{n}, m{n})"
+        for n in range(3)
+    )
+    text = f"g (float[n, 3, 4] h0) => (float[n, 3, 4] h3) {{ {layers} }}"
+    model = parse(text, w=normal(4, 4), b=normal(1, 1, 4), last=np.array([-1]))
+    result, _ = checked(model, {"h0": normal(2, 3, 4)})
+    assert operators(result)["Gemm"] == 3
