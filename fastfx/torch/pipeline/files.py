@@ -46,7 +46,7 @@ def freeze_file(
     tell = progress or (lambda stage, done, total: None)
     with warnings.catch_warnings(), ExitStack() as stack:
         warnings.simplefilter("ignore", FutureWarning)  # PyTorch's, about its own internals.
-        warnings.filterwarnings("ignore", "No complete tensor")  # Of any transposed constant.
+        warnings.filterwarnings("ignore", "No complete tensor")  # Of a part of a storage.
         warnings.filterwarnings("ignore", "The given buffer is not writable")
         tell("reading", 0, 1)
         program, extra_files = _load(src)

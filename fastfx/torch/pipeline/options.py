@@ -29,6 +29,11 @@ class FoldOptions:
     rules: tuple[tuple[Rule, ...], ...] = ()
     exact: bool = False
 
+    @property
+    def keeps_bits(self) -> bool:
+        """Whether the results must have the original's bits."""
+        return self.exact or not self.rules
+
     def __post_init__(self) -> None:
         if isinstance(self.pure, str) or callable(self.pure):
             raise TypeError(f"pure must be a list of targets, such as [{self.pure!r}]")

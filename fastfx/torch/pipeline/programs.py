@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
 from typing import Any
 
-from torch import Tensor, fx
+from torch import Tensor, UntypedStorage, fx
 from torch._higher_order_ops.wrap import wrap_with_set_grad_enabled
 from torch.export import ExportedProgram, ExportGraphSignature
 from torch.export.graph_signature import (
@@ -22,18 +22,35 @@ from fastfx.torch.dialect.program import STATE_UPDATES, WEIGHTS, ProgramDialect
 from fastfx.torch.dialect.tensors import tensors_in
 from fastfx.torch.fx.building import graph_module
 from fastfx.torch.fx.convert import to_fx
-from fastfx.torch.pipeline.copies import as_parameter, exact_copies, trimmed
+from fastfx.torch.pipeline.contiguous import only_rearranges, store_contiguously
+from fastfx.torch.pipeline.copies import as_parameter, exact_copies, storages_of, trimmed
 from fastfx.torch.pipeline.options import FoldOptions
 from fastfx.torch.pipeline.steps import FoldResult, fold_graph
 
 _PRESERVED = "torch.export.unflatten needs it: export without preserve_module_call_signature"
 
 
-class _FoldingDialect(ProgramDialect):
-    """Folds inside preserved modules too, which only merging and rewriting would upset."""
+class _FreezingDialect(ProgramDialect):
+    """Stores only what pays in a `state_dict`. `kept` is the memory of weights that stay."""
+
+    def __init__(
+        self, program: ExportedProgram, options: FoldOptions, kept: Collection[UntypedStorage]
+    ) -> None:
+        super().__init__(program, trainable=True)
+        self._options, self._kept = options, kept
 
     def pinned_nodes(self) -> Iterable[fx.Node]:
-        return ()
+        """Fold inside preserved modules too, which only merging and rewriting would upset."""
+        return super().pinned_nodes() if self._options.rewrites else ()
+
+    def refusal(self, value: Any) -> str | None:
+        if reason := super().refusal(value):
+            return reason
+        if not storages_of([value]).isdisjoint(self._kept):
+            return "it only views a weight that stays, which costs next to nothing"
+        if only_rearranges(value, exact=self._options.keeps_bits):
+            return "it only views a value with other strides, which costs next to nothing"
+        return None
 
 
 def freeze_program(
@@ -47,12 +64,19 @@ def freeze_program(
     signature = program.graph_signature
     if signature.backward_signature is not None:
         raise FastfxError("a program that computes gradients cannot be frozen")
-    result = _fold(program, options, progress)
-    graph = to_fx(result.graph)
-    specs = _used_inputs(graph, signature)
-    weights = {**program.state_dict, **program.constants}
-    weights = {s.target: weights[s.target] for s in specs.values() if s.target in weights}
+    kept: set[UntypedStorage] = set()
+    while True:
+        result = _fold(program, options, kept, progress)
+        graph = to_fx(result.graph)
+        specs = _used_inputs(graph, signature)
+        weights = {**program.state_dict, **program.constants}
+        weights = {s.target: weights[s.target] for s in specs.values() if s.target in weights}
+        if storages_of(weights).isdisjoint(storages_of(result.constants)):
+            break
+        kept |= storages_of(weights)
     constants, report = trimmed(result, tensors_in(weights))
+    if program.dialect != "EDGE":  # ExecuTorch has no views, and lays out its own weights.
+        constants = store_contiguously(graph, constants, exact=options.keeps_bits)
     weights |= _add_constants(graph, specs, constants)
     if copy_weights:
         memo = exact_copies(tensors_in(weights))
@@ -74,9 +98,11 @@ def freeze_program(
     return frozen
 
 
-def _fold(program: ExportedProgram, options: FoldOptions, progress: Any) -> FoldResult:
+def _fold(
+    program: ExportedProgram, options: FoldOptions, kept: Collection[UntypedStorage], progress: Any
+) -> FoldResult:
     """Fold all but the inputs and outputs of preserved modules, which are found by their names."""
-    dialect = (ProgramDialect if options.rewrites else _FoldingDialect)(program, trainable=True)
+    dialect = _FreezingDialect(program, options, kept)
     named, skip = _preserved_names(program), options.skip
     if named:
         options = replace(options, skip=lambda n: n.name in named or bool(skip and skip(n)))

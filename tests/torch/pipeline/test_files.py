@@ -38,7 +38,7 @@ def test_the_table_and_the_check(source, tmp_path, capfd):
     status, out, _ = fold(capfd, source, tmp_path / "out.pt2", "--check")
     lines = [line.split() for line in out.splitlines()]
     assert status == 0 and lines[0] == ["operator", "before", "after", "change"]
-    assert ["t", "1", "0", "-1"] in lines and "--size-limit 1440000" in out
+    assert ["mul", "2", "1", "-1"] in lines and "--size-limit 1440000" in out
     assert out.endswith(f"the outputs are equal\nwrote {tmp_path / 'out.pt2'}\n")
     assert_same(torch.export.load(tmp_path / "out.pt2").state_dict["calls"], torch.zeros(1))
 

@@ -67,7 +67,7 @@ def attention(self, q):
 def test_a_view_of_a_weight_chooses_the_same_kernel(forward, size, shape, trainable, form):
     module, x = model(forward, w=weight(*size).requires_grad_(trainable)), torch.randn(shape)
     frozen, report = frozen_as(form, module, x)
-    assert report.folded
+    assert report.folded or (form, forward) == ("program", product)
     assert_same(frozen(x), module(x))
 
 
@@ -158,16 +158,37 @@ def test_a_graph_with_a_memory_format_is_saved(fold):
             x * m.w.chunk(2, 1)[0].sum() + x[:, 2:].sum() * m.w.chunk(2, 1)[1].repeat(1, 2)
         ),
         lambda m, x: x + m.w[0].exp().expand(4, 4),
+        lambda m, x: x @ (m.w.t() + 1),
+        lambda m, x: x.view(2, 2, 4) * m.w.view(4, 2, 2).permute(1, 2, 0).exp(),
+        lambda m, x: x[:2, :2] * m.w[1:3, 1:3],
+        lambda m, x: x[:3] * (w := m.w.exp())[1:] + (x @ w)[:3] * w.view(-1)[2:6],
     ],
 )
+@FORMS
 @torch.no_grad()
-def test_the_state_goes_through_safetensors(forward):
+def test_the_state_goes_through_safetensors(forward, form):
     safetensors = pytest.importorskip("safetensors.torch")
-    module = model(forward, w=weight(4, 4))
-    state = safetensors.load(safetensors.save(fastfx.freeze(module).state_dict()))
-    other = fastfx.freeze(model(forward, w=weight(4, 4)))
-    other.load_state_dict(state)
-    assert_same(other(X), module(X))
+    module, other = (model(forward, w=weight(4, 4)) for _ in range(2))
+    if form == "module":
+        states, other = [fastfx.freeze(module).state_dict()], fastfx.freeze(other)
+    else:
+        frozen = fastfx.freeze(torch.export.export(module, (X,)))
+        states = [frozen.state_dict, reloaded(frozen).state_dict]
+        other = reloaded(fastfx.freeze(torch.export.export(other, (X,)))).module()
+    for state in states:
+        other.load_state_dict(safetensors.load(safetensors.save(state)), assign=form == "program")
+        assert_same(other(X), module(X))
+        assert other(X).stride() == module(X).stride()
+
+
+@pytest.mark.parametrize("exact", [False, True])
+@torch.no_grad()
+def test_a_transposed_weight_is_copied_only_if_its_bits_may_change(exact):
+    program = torch.export.export(nn.Linear(4, 8), (X,)).run_decompositions()
+    result = fastfx.simplify(program, exact=exact)
+    assert compute_nodes(result) == 1 + exact
+    assert all(value.is_contiguous() for value in result.state_dict.values())
+    torch.testing.assert_close(result.module()(X), program.module()(X))
 
 
 def even_lengths():
