@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Iterable
 from typing import Any, Literal, NamedTuple
 
 from fastfx.rewrite.language import RuleError
+from fastfx.rewrite.names import check_name
 from fastfx.rewrite.patterns import PATTERN_OPERATORS, Call, Parameter, Term, depths, roots
 
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
@@ -53,6 +54,7 @@ class Rule:
         )
         parameters = _pattern_parameters(pattern)
         self.results = _trace(pattern, parameters)
+        _check_operators(pattern, self.results)
         #: The names that a match binds: the parameters, and those given to `_outputs`.
         self.names = _bound_names(self.results, parameters)
         if self.shared is not True and not set(self.shared) <= set(self.names):
@@ -113,6 +115,14 @@ def _trace(pattern: Callable[..., Any], parameters: dict[str, Parameter]) -> lis
             raise RuleError(f"result {number} of the pattern shares nothing with those before it")
         reached.update(terms)
     return results
+
+
+def _check_operators(pattern: Any, results: list[Term]) -> None:
+    """Look up a user's operators. Looking up the built-in rules' would only slow the import."""
+    if not str(getattr(pattern, "__module__", "")).startswith("fastfx."):
+        for term in (term for result in results for term in depths(result)):
+            if isinstance(term, Call):
+                check_name(term.name)
 
 
 def _bound_names(results: list[Term], parameters: dict[str, Parameter]) -> tuple[str, ...]:

@@ -1,6 +1,8 @@
 """Making rules, their bounds, their report and their numerical check."""
 
 import pickle
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -49,9 +51,38 @@ def test_a_malformed_rule_is_refused_when_it_is_made(arguments, message):
 
 
 def test_an_unknown_operator_is_an_error_though_nothing_would_match():
-    rule = Rule(lambda op, x: op.exxp(x), lambda op, x: x, name="typo")
-    with pytest.raises(RuleError, match="in the rule typo: NumPy has no function 'exxp'"):
+    rule = Rule(lambda op, x: op.relu(x), lambda op, x: x, name="typo")
+    with pytest.raises(RuleError, match="in the rule typo: NumPy has no function 'relu'"):
         rewrite(chain(1, np.sin), rule)
+
+
+@pytest.mark.parametrize(
+    ("framework", "name", "message"),
+    [
+        ("torch", "sigmod", "has an operator 'sigmod': did you mean sigmoid"),
+        ("torch", "add.Tensro", "no overload 'Tensro': did you mean Tensor"),
+        ("fastfx.onnx", "Matmul", "no operator 'Matmul': did you mean MatMul"),
+        ("fastfx.onnx", "FusedThing", "give its _domain="),
+    ],
+)
+def test_a_misspelled_operator_is_an_error_when_the_rule_is_made(framework, name, message):
+    pytest.importorskip(framework)
+    with pytest.raises(RuleError, match=message):
+        Rule(lambda op, x: op[name](x), lambda x: x)
+
+
+def test_a_name_that_may_yet_get_a_meaning_is_no_error():
+    for name in "later.fused", "linalg.norm", "arctan2", "com.example::Fused", "index.own":
+        assert Rule(lambda op, x, name=name: op[name](x), lambda x: x).name == name
+    program = (
+        "import sys; from fastfx.rewrite import Language, Rule\n"
+        "Rule(lambda op, x: op.rleu(op.Rleu(x)), lambda x: x)\n"
+        "print({'torch', 'onnx', 'numpy'} & set(sys.modules))\n"
+        "import fastfx.onnx\n"
+        "class Own(Language): ...\n"
+        "Rule(lambda op, x: op.Rleu(x), lambda x: x)"
+    )
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "set()\n"
 
 
 def test_only_rules_are_taken():

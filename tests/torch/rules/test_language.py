@@ -94,8 +94,9 @@ def test_custom_operators_are_matched_and_emitted(form, name):
 def test_an_overload_can_be_named_and_an_unknown_name_is_an_error():
     rule = Rule(lambda op, x, n: op.pow.Tensor_Tensor(x, n), lambda op, x, n: op.exp(op.log(x) * n))
     assert not rewritten("exported", lambda self, x: x**2, rule, X)[1]
-    with pytest.raises(RuleError, match="has an operator 'rleu'"):
-        rewritten("exported", lambda self, x: x**2, Rule(lambda op, x: op.rleu(x), lambda x: x), X)
+    rule = Rule(lambda op, x: op.unregistered.fused(x), lambda x: x)
+    with pytest.raises(RuleError, match=r"has an operator 'unregistered\.fused'"):
+        rewritten("exported", lambda self, x: x**2, rule, X)
 
 
 class Norm(nn.Module):
