@@ -9,9 +9,11 @@ from typing import Any
 
 from fastfx.passes.subject import Subject, uses_torch
 from fastfx.rewrite import Language, Rewriter, RewriteReport, Rule
+from fastfx.rewrite.rule import as_rules
 
 # By name, so that a framework is imported only once a graph needs it.
 _TORCH_LANGUAGE = "fastfx.torch.rules.language:TorchLanguage"
+_TORCH_BODIES = "fastfx.torch.rules.bodies:Bodies"
 _NUMPY_LANGUAGE = "fastfx.numpy.language:NumpyLanguage"
 
 
@@ -43,14 +45,20 @@ def rewrite(
         pure: Functions of your own that have no side effects, and so may be matched.
         language: The answers of another framework than PyTorch or NumPy.
     """
-    rewriter = Rewriter(rules, exact=exact)
     work = Subject(subject, None if language is None else language.dialect, pure)
-    if language is None:
-        name = _TORCH_LANGUAGE if uses_torch(work.graph, work.root) else _NUMPY_LANGUAGE
-        language = pkgutil.resolve_name(name)(work.dialect, work.graph)
+    rewriter, bodies = Rewriter(rules := as_rules(rules), exact=exact), None
+    if language is None and uses_torch(work.graph, work.root):
+        language = pkgutil.resolve_name(_TORCH_LANGUAGE)(work.dialect, work.graph)
+        bodies = pkgutil.resolve_name(_TORCH_BODIES)()
+        rewriter = Rewriter(rules, exact=exact, describe=bodies.describe)
+    elif language is None:
+        language = pkgutil.resolve_name(_NUMPY_LANGUAGE)(work.dialect, work.graph)
     changed = True  # If a rule raises, the rewrites before it stand.
     try:
-        changed = rewriter.run(work.graph, language)
+        if bodies is None:
+            changed = rewriter.run(work.graph, language)
+        else:
+            changed = bodies.rewrite_all(language, rewriter)
     finally:
         if changed:
             work.refresh()

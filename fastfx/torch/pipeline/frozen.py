@@ -48,10 +48,10 @@ def freeze_graph(graph: Any, root: Any, options: FoldOptions, *, model: Any) -> 
     is one, and otherwise a torch.fx one.
     """
     result = fold_graph(graph, _ModuleDialect(root), options)
-    kept = storages_of(_held(_originals(result, root)))
+    kept = storages_of(_held(_originals(result)))
     if not kept.isdisjoint(storages_of(result.constants)):
         result = fold_graph(graph, _ModuleDialect(root, kept), options)
-    originals = _originals(result, root)
+    originals = _originals(result)
     constants, report = trimmed(result, _held(originals))
     attributes = _copied({name: as_parameter(x) for name, x in constants.items()} | originals)
     if isinstance(model, GraphModule):
@@ -67,11 +67,11 @@ def freeze_graph(graph: Any, root: Any, options: FoldOptions, *, model: Any) -> 
     return module
 
 
-def _originals(result: FoldResult, root: Any) -> dict[str, Any]:
+def _originals(result: FoldResult) -> dict[str, Any]:
     """Return all that the folded graph reads besides its constants, by target."""
     bodies = {node.target: body for node, body in result.bodies.items()}
     return {
-        target: bodies[target] if target in bodies else attribute(root, target)
+        target: bodies[target] if target in bodies else attribute(result.root, target)
         for target in attribute_targets(result.graph)
         if target not in result.constants
     }

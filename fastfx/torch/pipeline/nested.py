@@ -76,8 +76,8 @@ class InlinedCalls:
         readers = [source] if source.op == "call_module" else source.users
         return not self._without_grad or any(n.name not in self._without_grad for n in readers)
 
-    def rewrite_inside(self, step: Callable[[WorkingGraph], bool]) -> None:
-        """Run a step that adds and removes nodes, but moves none across a change of mode."""
+    def rewrite_inside(self, *steps: Callable[[WorkingGraph], object]) -> None:
+        """Run steps that add and remove nodes, but move none across a change of mode."""
         if not self._scopes:
             return
         graph, starts, open_scopes = self._work.graph, {}, []
@@ -85,11 +85,13 @@ class InlinedCalls:
         for scope, first in _first_members(self._scopes):
             with graph.inserting_before(nodes[first]):
                 starts[graph.call_function(torch._C._set_grad_enabled, (False,))] = scope
-        step(self._work)
+        for step in steps:
+            step(self._work)
         for node in graph.nodes:
             if node in starts:
                 open_scopes.append(starts[node])
                 starts[node].members = []
+                starts[node].module = self._dialect.attribute(starts[node].path)
                 graph.erase_node(node)
                 continue
             if open_scopes and node.name == open_scopes[-1].end:

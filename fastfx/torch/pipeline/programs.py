@@ -81,7 +81,7 @@ def freeze_program(
     if copy_weights:
         memo = exact_copies(tensors_in(weights))
         weights = {name: memo.get(id(value), value) for name, value in weights.items()}
-    module = graph_module(program.graph_module, graph)
+    module = graph_module(result.root, graph)
     for node, body in result.bodies.items():
         module.set_submodule(node.target, body.snapshot(lambda value: value))
     module.meta.update(program.graph_module.meta)

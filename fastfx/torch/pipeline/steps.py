@@ -22,6 +22,8 @@ from fastfx.torch.pipeline.nested import InlinedCalls
 from fastfx.torch.pipeline.options import FoldOptions
 from fastfx.torch.pipeline.rewriting import RuleStep
 from fastfx.torch.pipeline.working import WorkingGraph
+from fastfx.torch.rules.control_flow import control_flow_in, separate_operands
+from fastfx.torch.rules.language import TorchLanguage
 
 _MAX_ROUNDS = 16
 
@@ -44,6 +46,11 @@ class FoldResult:
     plan: FoldPlan
     work: WorkingGraph
     calls: InlinedCalls
+
+    @property
+    def root(self) -> Any:
+        """What holds the graph's other attributes: a copy, if rules have replaced any."""
+        return self.work.dialect.root
 
 
 def fold_graph(
@@ -68,7 +75,7 @@ def fold_graph(
         rules = _rewrite(work, unfoldable, weights_change=settings.get("keep_sources", False))
         calls = InlinedCalls(work, enabled=inline)
         if rules:
-            calls.rewrite_inside(rules)
+            calls.rewrite_inside(rules, _separate_operands)
         plan = _evaluate(work, settings)
         report = _report(work, plan)
         # A merge of weights that did not fold only adds work, so start again without it.
@@ -109,7 +116,13 @@ def _rewrite(
             changes = [step(work) for step in steps]
             if not any(changes):
                 break
+        _separate_operands(work)
     return rules
+
+
+def _separate_operands(work: WorkingGraph) -> None:
+    if control_flow_in(work.graph):
+        separate_operands(TorchLanguage(work.dialect, work.graph))
 
 
 def _evaluate(work: WorkingGraph, settings: dict[str, Any]) -> FoldPlan:

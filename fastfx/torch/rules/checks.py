@@ -1,4 +1,4 @@
-"""Export's assertions on metadata, which it puts before every conversion."""
+"""What export adds and no rule may remove: assertions on metadata, and `detach_` of literals."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fastfx.analysis.python_effects import words
 from fastfx.torch.rules.examples import Examples
-from fastfx.torch.rules.operators import name_of
+from fastfx.torch.rules.operators import aten, name_of
 from fastfx.torch.rules.sizes import are_equal
 
 _ASSERTION = "_assert_tensor_metadata"
@@ -62,3 +62,23 @@ def remove_redundant_checks(language: Any) -> bool:
     for node in redundant:
         language.graph.erase_node(node)
     return bool(redundant)
+
+
+def remove_idle_detaches(language: Any) -> bool:
+    """Erase the `detach_` after each `torch.tensor(...)`, and tell whether there was any.
+
+    The literal has no gradient to lose, but a call in place keeps it from being a constant.
+    """
+    calls = language.graph.find_nodes(op="call_function", target=aten.detach_.default)
+    idle = [
+        call
+        for call in calls
+        if call.args[0].target is aten.lift_fresh_copy.default
+        and len(call.args[0].users) == 1
+        and not getattr(language.type_of(call.args[0]), "requires_grad", True)
+        and not language.is_pinned(call)
+    ]
+    for call in idle:
+        call.replace_all_uses_with(call.args[0])
+        language.graph.erase_node(call)
+    return bool(idle)

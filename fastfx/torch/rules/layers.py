@@ -16,6 +16,7 @@ from fastfx.rewrite import ANY, NoMatch, Value, either
 from fastfx.torch.rules.language import sources_of
 from fastfx.torch.rules.no_ops import any_call, reshape_of
 from fastfx.torch.rules.operators import name_of
+from fastfx.torch.rules.rounding import refuse_before_step
 
 _CONVOLUTIONS = (
     "conv1d conv2d conv3d convolution conv_transpose1d conv_transpose2d conv_transpose3d"
@@ -219,6 +220,7 @@ class Layer:
     def emit(self) -> Any:
         """Add the call with its new weights, and return it."""
         op, x, name = self.op, self.input, self.name
+        refuse_before_step(op)
         weight, bias = (
             new if new is old else self._stored(new)
             for old, new in zip(self._given, (self.weight, self.bias), strict=True)
@@ -275,7 +277,7 @@ def _refuse_quantized(op: Any, weight: Value) -> None:
     nodes = sources_of(weight.node, limit=_DEQUANTIZING_NODES)
     leaves = [node for node in nodes if not node.op.startswith("call")]
     lifted = op.language.dialect.lifted or ()
-    if not all(node.op == "get_attr" or node in lifted for node in leaves):
+    if not all(op.language.is_constant(node) or node in lifted for node in leaves):
         return
     stored = [op.language.type_of(node) for node in leaves]
     is_small = any(x is not None and (x.is_quantized or may_be_quantized(x)) for x in stored)

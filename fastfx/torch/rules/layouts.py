@@ -6,6 +6,8 @@ An example's strides are only those that the example inputs led to. A program ta
 from __future__ import annotations
 
 import operator
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -14,6 +16,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from fastfx.analysis.python_effects import words
 from fastfx.torch.dialect.dialect import TorchDialect
+from fastfx.torch.dialect.effects.functions import end_of_scope
 from fastfx.torch.rules.operators import name_of
 
 # How many nodes are looked at before the answer is the safe one, which keeps rules linear.
@@ -24,6 +27,9 @@ _READS_STRIDES = words("""view _unsafe_view view_as view_as_complex as_strided a
 _GIVES_CONTIGUOUS = words("addmm bmm embedding linear mm")
 _REARRANGES = words("""_unsafe_view alias flatten permute reshape squeeze t transpose unflatten
     unsqueeze view""")
+_PASSING = (operator.getitem, getattr, end_of_scope)
+
+_bodies: set[Any] = set()
 
 
 def have_same_strides(first: Tensor, second: Tensor) -> bool:
@@ -82,12 +88,30 @@ def strides_matter(node: Any) -> bool:
     seen: set[Any] = set()
     while pending:
         for user in pending.pop().users:
-            if name_of(user) in _READS_STRIDES or len(seen) > _HORIZON:
+            if _reads_strides(user) or len(seen) > _HORIZON:
                 return True
             if user not in seen and not _gives_contiguous(user):
                 seen.add(user)
                 pending.append(user)
     return False
+
+
+def _reads_strides(node: Any) -> bool:
+    """Tell whether a node may depend on strides, as any nested graph or custom operator may."""
+    if node.op == "output":
+        return node.graph in _bodies
+    name = name_of(node)
+    return name in _READS_STRIDES or "::" in name or not (name or node.target in _PASSING)
+
+
+@contextmanager
+def results_keep_strides(body: Any) -> Iterator[None]:
+    """Have the strides of a graph's results matter, as another graph goes on with them."""
+    _bodies.add(body)
+    try:
+        yield
+    finally:
+        _bodies.discard(body)
 
 
 def is_returned(node: Any, dialect: TorchDialect) -> bool:

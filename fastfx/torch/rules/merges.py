@@ -6,14 +6,12 @@ from typing import Any
 
 import torch
 
-from fastfx.analysis.python_effects import words
 from fastfx.rewrite import ANY, NoMatch, Rule, Value, either
 from fastfx.torch.rules.layers import Layer, example_of, finite, layer
-from fastfx.torch.rules.operators import name_of
+from fastfx.torch.rules.rounding import refuse_before_step
 
 # A batch norm before a layer is merged if no mean is more deviations than this from zero.
 _LARGEST_MEAN = 16
-_ROUNDING = words("floor ceil round trunc floor_divide remainder eq ne lt le gt ge")
 
 
 def _batch_norm(op: Any, x: Any) -> Any:
@@ -71,17 +69,6 @@ def _norm_before(op: Any, x: Value, norm: Value, **match: Any) -> Any:
     return target.emit()
 
 
-def _refuse_before_step(op: Any) -> None:
-    """Decline where the result is rounded or compared next, as in `conv(mask, ones) / 9 == 1`."""
-    for user in op.root.node.users:
-        name, example = name_of(user), op.language.type_of(user)
-        truncates = name in ("to", "_to_copy") and (
-            example is None or not example.is_floating_point()
-        )
-        if truncates or name in _ROUNDING:
-            raise NoMatch("the result is rounded or compared next, so one bit could move it a step")
-
-
 def _scaled(op: Any, x: Any, c: Any) -> Any:
     return either(op.mul(x, c), op.div(x, c, _outputs=["quotient"]))
 
@@ -98,7 +85,6 @@ def _scale_after(op: Any, c: Any, quotient: Value | None, **match: Any) -> Any:
     target = Layer.of(op, match, "layer")
     if not target or (factor := _factor(op, target.per_channel(c), quotient)) is None:
         return None
-    _refuse_before_step(op)
     target.scale(factor)
     return target.emit()
 
@@ -112,7 +98,6 @@ def _scale_before(op: Any, x: Any, c: Any, quotient: Value | None, **match: Any)
     vector = target.along(c, target.features, x.rank)
     if (factor := _factor(op, vector, quotient)) is None:
         return None
-    _refuse_before_step(op)
     target.scale_input(factor)
     target.input = x
     return target.emit()
@@ -133,7 +118,6 @@ def _shift_after(op: Any, c: Any, difference: Value | None, **match: Any) -> Any
     size = offset.constant.abs().max() if isinstance(offset, Value) else abs(offset)
     if size * torch.finfo(target.dtype).eps >= 0.25:  # as when `x + big - big` rounds `x`
         raise NoMatch("the bias is so large that adding it rounds the result")
-    _refuse_before_step(op)
     target.shift(offset if difference is None else -offset)
     return target.emit()
 
@@ -155,7 +139,7 @@ def _one_scale(op: Any, x: Any, first: Any, c: Any) -> Any:
     # Beyond these, the product could leave the range of floats where the steps did not.
     if not all(2**-24 < abs(each) < 2**24 for each in factors if each not in tensors):
         return None
-    _refuse_before_step(op)
+    refuse_before_step(op)
     product = first * c
     if tensors:
         op.language.expect_folded(finite(product, "the scale").node, op.root.node)

@@ -129,11 +129,37 @@ def test_half_precision_weights_must_keep_their_range(weight, scale, reason):
     [
         lambda self, x: (x * 0.1 * 10).long(),
         lambda self, x: F.conv2d(x, self.window) / 25 == 1,
+        lambda self, x: (F.conv2d(x, self.window) / 25).flatten().sub(x[0, 0, 0, 0]).abs() > 0,
+        lambda self, x: (x * 0.1 * 10).exp().floor_(),
+        lambda self, x: torch.div((x * 0.1 * 10).split(2, 2)[1], 1, rounding_mode="floor"),
+        lambda self, x: self.norm(F.conv2d(x, self.window)).relu().sign(),
     ],
 )
-def test_arithmetic_that_is_rounded_or_compared_next_stays(forward):
-    net = model(forward, window=torch.ones(1, 1, 5, 5))
+def test_a_merge_whose_result_is_rounded_or_compared_is_declined(forward):
+    net = model(forward, window=torch.ones(1, 1, 5, 5), norm=nn.BatchNorm2d(1)).eval()
     assert "rounded or compared" in declined(simplified("exported", net, torch.ones(1, 1, 6, 6)))
+
+
+@pytest.mark.parametrize(
+    ("form", "after"),
+    [
+        ("exported", lambda self, y: F.conv2d(y, self.conv.weight) > 0),
+        ("exported", lambda self, y: y + (torch.ones_like(y) > 0)),
+        ("traced", lambda self, y: y.double().view(y.size(0) // 2, -1) * (y.shape[1] > 1)),
+        ("decomposed", lambda self, y: F.prelu(y, self.norm.weight)),
+    ],
+)
+def test_a_step_that_the_last_bits_do_not_move_stops_no_merge(form, after):
+    def forward(self, x):
+        return after(self, self.norm(self.conv(x)))
+
+    net = trained(model(forward, conv=nn.Conv2d(2, 2, 1), norm=nn.BatchNorm2d(2)))
+    assert "batch_norm_after" in simplified(form, net, torch.randn(2, 2, 3, 3)).report.rules.uses
+
+
+def test_a_literal_tensor_is_a_constant():
+    net = model(lambda self, x: self.layer(x) * torch.tensor([2.0, 3.0]), layer=nn.Linear(2, 2))
+    assert calls(simplified("exported", net, torch.randn(3, 2))) == ["linear"]
 
 
 def test_a_bias_that_rounds_stays():
