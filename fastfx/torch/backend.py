@@ -36,7 +36,7 @@ def backend(
     if "rules" in chosen:
         chosen["rules"] = (as_rules(chosen["rules"]),)
     compiler = _next_backend(chosen.pop("backend", None), chosen.pop("mode", mode))
-    compiled = CompiledGraph(module, example_inputs, FoldOptions(**chosen), compiler)
+    compiled = CompiledGraph(module, example_inputs, FoldOptions(**chosen), compiler, prune=True)
     return compiled if compiled.is_needed else compiled.run
 
 

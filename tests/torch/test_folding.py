@@ -117,7 +117,7 @@ def test_pure_forms_of_stateful_operators_fold(form):
         return x + F.scaled_dot_product_attention(y, y, F.relu(y * 2, inplace=True))
 
     folded = check_fold(lambda: captured(form, build(forward), X), X)
-    assert operators_run(folded, X) == {"add": 1}
+    assert operators_run(folded, X).keys() - {"empty"} == {"add"}  # make_fx leaves one unused.
 
 
 LAYERS = [

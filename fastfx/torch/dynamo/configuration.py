@@ -15,16 +15,28 @@ import torch
 from torch._dynamo import config, pgo, trace_rules
 from torch._dynamo.exc import unimplemented
 from torch._dynamo.output_graph import SubgraphTracer
-from torch._dynamo.variables import ConstantVariable, ListVariable
+from torch._dynamo.symbolic_convert import InstructionTranslatorBase
+from torch._dynamo.variables import ConstantVariable, ListVariable, ctx_manager
 from torch._dynamo.variables.builder import VariableBuilder
 from torch._dynamo.variables.sets import FrozensetVariable, SetVariable
 from torch._dynamo.variables.torch import TorchInGraphFunctionVariable, tracing_state_functions
+from torch._dynamo.variables.user_defined import UserDefinedObjectVariable
 
-from fastfx.torch.dynamo.exceptions import is_in_try_block
+from fastfx.torch.dynamo.exceptions import ExceptionPolicy
 from fastfx.torch.fx.modules import package_of
 
 # CPython's flag for a class that cannot be changed, which none that is written in Python has.
 _IMMUTABLE_TYPE = 1 << 8
+
+# `closing_regions` ends the first three, and `ExceptionPolicy` covers those written in Python.
+_REGIONS = (
+    ctx_manager.GradModeVariable,
+    ctx_manager.AutocastModeVariable,
+    ctx_manager.SDPAKernelVariable,
+    ctx_manager.GenericContextWrappingVariable,
+    ctx_manager.NullContextVariable,
+    ctx_manager.ProfilerRecordFunctionContextVariable,
+)
 
 _CONFIG = {
     # Each of these would swap an operation for one with other bits or another exception.
@@ -57,12 +69,13 @@ _CONFIG = {
 
 
 @contextmanager
-def like_eager(seen_sizes: Any, *, dynamic: bool) -> Iterator[None]:
+def like_eager(seen_sizes: Any, policy: ExceptionPolicy, *, dynamic: bool) -> Iterator[None]:
     """Configure a compilation. The caller holds Dynamo's lock, so no other one sees this.
 
     Args:
         seen_sizes: Takes the place of Dynamo's record of the sizes that each function has had,
             which would otherwise make the user's own compilations dynamic.
+        policy: Says which operators must stay out of the graph, since they may raise.
         dynamic: Whether sizes that have varied become symbolic.
     """
     # Models and PyTorch's own layers pick other kernels when told that they are being compiled.
@@ -75,7 +88,10 @@ def like_eager(seen_sizes: Any, *, dynamic: bool) -> Iterator[None]:
         mock.patch.dict(TorchInGraphFunctionVariable._get_handlers(), as_eager),
         mock.patch.dict(trace_rules.get_torch_obj_rule_map(), as_known),
         mock.patch.object(pgo, "_CODE_STATE", seen_sizes),
-        _with_more_graph_breaks(),
+        # It would draw Python's random numbers before the graph, whether or not that gets to them.
+        mock.patch.object(UserDefinedObjectVariable, "is_supported_random", lambda _: False),
+        _with_more_graph_breaks(policy),
+        _with_listed_regions(),
         _without_extension_objects(),
         _without_set_order(),
         _without_advice(),
@@ -83,7 +99,7 @@ def like_eager(seen_sizes: Any, *, dynamic: bool) -> Iterator[None]:
         yield
 
 
-def _with_more_graph_breaks() -> AbstractContextManager[Any]:
+def _with_more_graph_breaks(policy: ExceptionPolicy) -> AbstractContextManager[Any]:
     """Make a graph break of each call that would behave otherwise in a graph."""
     usual = SubgraphTracer.create_proxy
 
@@ -91,13 +107,26 @@ def _with_more_graph_breaks() -> AbstractContextManager[Any]:
         reason = None
         if isinstance(target, torch._ops.HigherOrderOperator):  # A checkpoint would draw anew.
             reason = f"{target.name()} takes a function, and runs as it is"
-        elif kind.startswith("call") and is_in_try_block(tracer.output_graph.current_tx):
-            reason = "an except clause could not catch what an operator in a graph raises"
+        elif kind.startswith("call"):
+            reason = policy.refusal(tracer.output_graph.current_tx)
         if reason:
             unimplemented(gb_type="fastfx", context="", explanation=reason, hints=[])
         return usual(tracer, kind, target, *args, **kwargs)
 
     return mock.patch.object(SubgraphTracer, "create_proxy", create_proxy)
+
+
+def _with_listed_regions() -> AbstractContextManager[Any]:
+    """Make a graph break of any other `with`, which an exception in a graph would leave open."""
+    usual = InstructionTranslatorBase.enter_ctx
+
+    def enter_ctx(frame: Any, context: Any, instruction: Any) -> Any:
+        if not isinstance(context, _REGIONS):
+            reason = "an operator that raised in a graph would leave this with block open"
+            unimplemented(gb_type="fastfx", context="", explanation=reason, hints=[])
+        return usual(frame, context, instruction)
+
+    return mock.patch.object(InstructionTranslatorBase, "enter_ctx", enter_ctx)
 
 
 def _without_extension_objects() -> AbstractContextManager[Any]:

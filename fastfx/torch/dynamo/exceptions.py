@@ -5,48 +5,117 @@ from __future__ import annotations
 import dis
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterator
 from types import CodeType
 from typing import Any
 
 import torch
+from torch import fx
+from torch.nn import attention
 
+from fastfx.analysis.summary import summarize
+from fastfx.torch.dialect.dialect import TorchDialect
 from fastfx.torch.fx.modules import package_of
 
 _MATCHES = ("CHECK_EXC_MATCH", "CHECK_EG_MATCH", "JUMP_IF_NOT_EXC_MATCH")
 # How a bare `except:` begins. Before 3.11 an exception took three places on the stack.
 _BARE = "PUSH_EXC_INFO POP_TOP" if sys.version_info >= (3, 11) else "POP_TOP POP_TOP POP_TOP"
-_REGIONS = (torch._C._set_grad_enabled, torch.amp._enter_autocast)
+_REGIONS = (torch._C._set_grad_enabled, torch.amp._enter_autocast, attention._sdpa_kernel)
 
 
-def is_in_try_block(frame: Any) -> bool:
-    """Tell whether the model's code might catch an exception raised where Dynamo is tracing."""
+class GraphFailed(Exception):
+    """An operator raised before the call had changed anything, so the original can take over."""
+
+
+class ExceptionPolicy:
+    """Decides, for one compilation, which operators may go into the graph.
+
+    Dynamo applies Python's side effects after the graph, and traces no handler. An operator that
+    raises would lose the effects before it, and those of a `finally` or an `__exit__` round it. So
+    it is a graph break, unless `may_repeat` says that the original can make the whole call again.
+
+    Attributes:
+        needs_repeat: Whether the graph has such an operator.
+    """
+
+    def __init__(self, *, may_repeat: bool) -> None:
+        self._may_repeat, self.needs_repeat = may_repeat, False
+
+    def refusal(self, innermost: Any) -> str | None:
+        """Say why the operator that Dynamo has reached must be a graph break, or return None."""
+        frames = list(_frames(innermost))
+        protected = [f for f in frames if f.block_stack or f.current_instruction.exn_tab_entry]
+        if any(_catches(f.f_code) for f in protected if not _is_torchs(f)):
+            return "an except clause could not catch what an operator in a graph raises"
+        effects = innermost.output.side_effects
+        if effects.mutated_sources or effects.tensor_hooks:
+            reason = "a change to a Python object would be lost if a later operator raised"
+        elif any(f.active_generic_context_managers or _has_try(f.f_code) for f in protected):
+            reason = "a finally clause or an __exit__ would not run if an operator raised"
+        else:
+            return None
+        self.needs_repeat = self._may_repeat
+        return None if self._may_repeat else reason
+
+
+def _frames(frame: Any) -> Iterator[Any]:
     while frame is not None:
-        is_protected = frame.block_stack or frame.current_instruction.exn_tab_entry
-        is_torchs = package_of(frame.f_globals.get("__name__")) == "torch"
-        if is_protected and not is_torchs and _catches(frame.f_code):
-            return True
+        yield frame
         frame = frame.parent
-    return False
+
+
+def _is_torchs(frame: Any) -> bool:
+    return package_of(frame.f_globals.get("__name__")) == "torch"
 
 
 @functools.lru_cache(maxsize=1024)
+def _instruction_names(code: CodeType) -> str:
+    return " ".join(step.opname for step in dis.get_instructions(code))
+
+
 def _catches(code: CodeType) -> bool:
-    names = " ".join(step.opname for step in dis.get_instructions(code))
-    return "suppress" in code.co_names or any(start in names for start in (*_MATCHES, _BARE))
+    return any(start in _instruction_names(code) for start in (*_MATCHES, _BARE))
 
 
-def closing_regions(graph: torch.fx.Graph, run: Callable[..., Any]) -> Callable[..., Any]:
-    """Return `run`, made to leave the graph's `no_grad` and autocast regions if it raises."""
+def _has_try(code: CodeType) -> bool:
+    names = _instruction_names(code).replace("PUSH_EXC_INFO WITH_EXCEPT_START", "")
+    return "PUSH_EXC_INFO" in names or "SETUP_FINALLY" in names
+
+
+def is_repeatable(module: fx.GraphModule, pure: Collection[Any]) -> bool:
+    """Tell whether a graph that stops halfway has changed nothing that outlives it."""
+    dialect = TorchDialect(module)
+    effect = summarize(module.graph, dialect, dialect.pure_targets(pure))
+    return not (effect.writes or effect.writes_state or effect.random or effect.unknown)
+
+
+def asking_for_repeat(run: Callable[..., Any]) -> Callable[..., Any]:
+    """Return `run`, made to raise `GraphFailed` in place of any error."""
+
+    def run_asking(*inputs: Any) -> Any:
+        try:
+            return run(*inputs)
+        except Exception as error:
+            raise GraphFailed from error
+
+    return run_asking
+
+
+def closing_regions(graph: fx.Graph, run: Callable[..., Any]) -> Callable[..., Any]:
+    """Return `run`, made to end a `no_grad`, autocast or `sdpa_kernel` region if it raises."""
     regions = [node for node in graph.nodes if any(node.target is each for each in _REGIONS)]
     devices = {node.args[0] for node in regions if node.args and type(node.args[0]) is str}
+    sets_attention = any(node.target is attention._sdpa_kernel for node in regions)
 
     def run_closing(*inputs: Any) -> Any:
         grad_mode, depth = torch.is_grad_enabled(), _autocast_depth()
         casts = [(d, torch.is_autocast_enabled(d), torch.get_autocast_dtype(d)) for d in devices]
+        kernels = attention._cur_sdpa_kernel_backends(True) if sets_attention else None
         try:
             return run(*inputs)
         except BaseException:
+            if kernels is not None:
+                attention._sdpa_kernel(kernels, set_priority=True)
             torch.set_grad_enabled(grad_mode)
             for device, is_enabled, dtype in casts:
                 torch.set_autocast_enabled(device, is_enabled)

@@ -21,6 +21,7 @@ from torch._dynamo import convert_frame
 from torch._dynamo.eval_frame import OptimizedModule
 
 from fastfx.analysis.python_effects import words
+from fastfx.torch.dialect.settings import settings
 from fastfx.torch.fx.modules import package_of
 from fastfx.torch.watching.assumptions import Assumptions
 
@@ -94,10 +95,11 @@ class FrameGuards:
                 manager.add_lambda_guard(check, ["fastfx: the object is as it was"], None)
         # The collector cannot see into a code object's cache, so a cycle through it would stay.
         holds = functools.partial(assumptions.holds)
-        weak = weakref.ref(holds)
+        # A graph ends an `sdpa_kernel` block by setting the flags that it was traced under.
+        weak, traced_under = weakref.ref(holds), settings()
         self._root.add_lambda_guard(
-            lambda _: (alive := weak()) is not None and alive(),
-            ["fastfx: classes and functions are as they were"],
+            lambda _: (alive := weak()) is not None and alive() and settings() == traced_under,
+            ["fastfx: classes, functions and settings are as they were"],
             None,
         )
         return holds

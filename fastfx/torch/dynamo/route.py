@@ -7,7 +7,7 @@ import functools
 import inspect
 import weakref
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from types import CodeType, FunctionType
 from typing import Any
@@ -21,7 +21,13 @@ from torch.nn.modules.lazy import LazyModuleMixin
 
 from fastfx.passes.report import FoldReport
 from fastfx.torch.dynamo.configuration import like_eager
-from fastfx.torch.dynamo.exceptions import closing_regions
+from fastfx.torch.dynamo.exceptions import (
+    ExceptionPolicy,
+    GraphFailed,
+    asking_for_repeat,
+    closing_regions,
+    is_repeatable,
+)
 from fastfx.torch.dynamo.guards import FrameGuards, noting_traced_code
 
 # Work on sizes folds only while they are static, so a function's first compilations are.
@@ -41,6 +47,10 @@ _ONCE_UNCOMPILED = ConvertFrameReturn(
 _routes: weakref.WeakValueDictionary[int, DynamoRoute] = weakref.WeakValueDictionary()
 
 
+class _NotRepeatable(Exception):
+    """The graph writes or draws, so it has to be traced again, with more breaks."""
+
+
 def _call_forward(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return type(model).forward(model, *args, **kwargs)
 
@@ -57,11 +67,14 @@ class DynamoRoute:
     """
 
     def __init__(
-        self, model: nn.Module, fold: Callable[[fx.GraphModule, Sequence[Any]], Any]
+        self,
+        model: nn.Module,
+        fold: Callable[[fx.GraphModule, Sequence[Any]], Any],
+        pure: Collection[Any],
     ) -> None:
         self.latest: Any = None
         self.folded_runs = self.attempts = 0
-        self._model, self._fold = model, fold
+        self._model, self._fold, self._pure = model, fold, pure
         self._have_run: dict[int, Any] = {}
         self._id = next(eval_frame._next_isolate_recompiles_id)
         self._callback = convert_frame.catch_errors_wrapper(_Converter(self._id), Hooks())
@@ -82,10 +95,13 @@ class DynamoRoute:
         outer_callback = hook.set_eval_frame(self._callback)
         try:
             return entry(self._model, args, kwargs)
+        except GraphFailed:
+            pass
         finally:
             hook.set_eval_frame(outer_callback)
             hook.set_skip_guard_eval_unsafe(was_skipping_guards)
             hook.set_eval_frame_isolate_recompiles_id(outer_id)
+        return _call_forward(self._model, args, kwargs)
 
     @property
     def report(self) -> FoldReport:
@@ -118,7 +134,7 @@ class DynamoRoute:
             return _ONCE_UNCOMPILED
         self.attempts += 1
         try:
-            return self._compile(frame, cache_entry)
+            return self._compile(frame, cache_entry, may_repeat=code is self._entry.__code__)
         except (exc.Unsupported, exc.SkipFrame) as error:
             self._note(_place_of(error) or code, f"graph break: {_summary(error)}")
             return _ONLY_ITS_CALLEES
@@ -130,18 +146,29 @@ class DynamoRoute:
             self._note(_place_of(error) or code, f"Dynamo failed: {_summary(error)}")
             return _ONLY_ITS_CALLEES
 
-    def _compile(self, frame: Any, cache_entry: Any) -> ConvertFrameReturn:
+    def _compile(self, frame: Any, cache_entry: Any, *, may_repeat: bool) -> ConvertFrameReturn:
         code, known_breaks = frame.f_code, len(utils.graph_break_reasons)
         is_dynamic = self._compilations[code] >= _STATIC_COMPILATIONS
+        policy = ExceptionPolicy(may_repeat=may_repeat)
+        backend = functools.partial(self._backend, policy)
         try:
-            with like_eager(self._seen_sizes, dynamic=is_dynamic), noting_traced_code() as traced:
-                convert = convert_frame.convert_frame_assert(self._backend, one_graph=False)
+            with (
+                like_eager(self._seen_sizes, policy, dynamic=is_dynamic),
+                noting_traced_code() as traced,
+            ):
+                convert = convert_frame.convert_frame_assert(backend, one_graph=False)
                 result = convert(frame, cache_entry, Hooks(), {})
+        except exc.BackendCompilerFailed as error:
+            if not isinstance(error.inner_exception, _NotRepeatable):
+                raise
+            result = None
         finally:
             for each in utils.graph_break_reasons[known_breaks:]:
                 place = each.user_stack[-1] if each.user_stack else code
                 self._note(place, f"graph break: {_summary(each.reason)}")
             del utils.graph_break_reasons[known_breaks:]
+        if result is None:
+            return self._compile(frame, cache_entry, may_repeat=False)
         if result.guarded_code is None:
             return result
         guards = FrameGuards(result.guarded_code.guard_manager, frame, traced)
@@ -152,11 +179,16 @@ class DynamoRoute:
         self._compilations[code] += 1
         return result
 
-    def _backend(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+    def _backend(
+        self, policy: ExceptionPolicy, module: fx.GraphModule, inputs: Sequence[Any]
+    ) -> Callable[..., Any]:
         """Fold a graph. Dynamo gets no reference to it, since it would keep that for ever."""
+        if policy.needs_repeat and not is_repeatable(module, self._pure):
+            raise _NotRepeatable
         self._kept.append(self._fold(module, inputs))
         run = functools.partial(_run_graph, self._id, len(self._kept) - 1)
-        return closing_regions(module.graph, run)
+        closing = closing_regions(module.graph, run)
+        return asking_for_repeat(closing) if policy.needs_repeat else closing
 
     def _note(self, place: Any, reason: str) -> None:
         if isinstance(place, CodeType):

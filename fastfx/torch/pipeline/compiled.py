@@ -31,6 +31,7 @@ class CompiledGraph:
     """Runs a captured graph with its constants. Layers of one kind share it, each with its weights.
 
     `compiler` is the backend that gets the folded graph, with the constants as further inputs.
+    `prune` says whether unused calls go, along with any error that they would raise.
 
     Attributes:
         graph: The folded graph.
@@ -45,11 +46,16 @@ class CompiledGraph:
         example_inputs: Sequence[Any],
         options: FoldOptions,
         compiler: Callable[..., Any] | None = None,
+        *,
+        prune: bool,
     ) -> None:
         dialect = _CapturedDialect(module, example_inputs, trust_versions=options.trust_versions)
-        steps = (_merge_outside_autograd, remove_dead_code, _copy_returned_constants)
+        pruning = [remove_dead_code] if prune else []
+        steps = (_merge_outside_autograd, *pruning, _copy_returned_constants)
         options = replace(options, rewrites=(*options.rewrites, *steps))
-        result = fold_graph(module.graph, dialect, options, inline=False, keep_sources=True)
+        result = fold_graph(
+            module.graph, dialect, options, inline=False, keep_sources=True, prune=prune
+        )
         dialect, plan = cast(_CapturedDialect, result.work.dialect), result.plan
         folded = _with_constants_as_inputs(module, result, dialect.copies)
         copies = {node.name for node in dialect.copies}

@@ -41,7 +41,8 @@ class LiveFold:
         self._guard = Assumptions()
         dialect = WatchingDialect(root, self._guard, trust_versions=options.trust_versions)
         dialect.outputs_escape = escapes
-        result = fold_graph(graph, dialect, options, keep_sources=True)
+        # A call whose result is unused may be there to raise, as a `cholesky` that tests its input.
+        result = fold_graph(graph, dialect, options, keep_sources=True, prune=False)
         sources = dialect.settle(result.plan)
 
         self.root, self.graph, self.changed = root, result.graph, result.plan.changed

@@ -164,8 +164,8 @@ class FoldRunner:
         if self._dynamo is None:
             from fastfx.torch.dynamo.route import DynamoRoute  # Dynamo is slow to import.
 
-            fold = functools.partial(CompiledGraph, options=self.options)
-            self._dynamo = DynamoRoute(self.model, fold)
+            fold = functools.partial(CompiledGraph, options=self.options, prune=False)
+            self._dynamo = DynamoRoute(self.model, fold, self.options.pure)
         route = self._dynamo
         folded_runs, attempts = route.folded_runs, route.attempts
         result = route.run(args, kwargs)
