@@ -8,6 +8,7 @@ import inspect
 import warnings
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -23,6 +24,7 @@ from fastfx.torch.dialect.dialect import CONSTANT_PREFIX, GRAPH_MODULES, has_own
 from fastfx.torch.fx.pickling import Call, exact_reduction, picklable_target
 from fastfx.torch.pipeline.options import FoldOptions
 from fastfx.torch.pipeline.runner import FoldRunner
+from fastfx.torch.watching.hooks import HookCheck
 
 _FORMAT = 1
 
@@ -58,7 +60,7 @@ def unfolded(model: Any) -> Any:
 
 
 def _is_being_compiled() -> bool:
-    return torch.compiler.is_compiling()
+    return torch.compiler._is_compiling_flag
 
 
 # Dynamo then calls it, and gets the truth even where the model's own code is told otherwise.
@@ -79,6 +81,7 @@ class FoldedModel:
 
     __slots__ = ()
     _runner: FoldRunner
+    _hook_check: HookCheck
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         """Return what the original's `forward` would."""
@@ -126,10 +129,13 @@ class FoldedModel:
         return _restore, (_FORMAT, model, skip, pure, options.size_limit, options.trust_versions)
 
 
+_FORWARD_CODE = FoldedModel.forward.__code__
+
+
 class _FoldedGraph(FoldedModel):
     """The folded form of a `fastfx.GraphModule`, which is no nn.Module."""
 
-    __slots__ = ("__dict__", "_runner")
+    __slots__ = ("__dict__", "_hook_check", "_runner")
     __call__ = FoldedModel.forward
     graph, report = property(FoldedModel.fold_graph), property(FoldedModel.fold_report)
 
@@ -144,10 +150,8 @@ class _Forward:
         self._original = original
 
     def __get__(self, instance: Any, owner: type) -> Any:
-        @functools.wraps(self._original.forward)
-        def forward(self: FoldedModel, /, *args: Any, **kwargs: Any) -> Any:
-            return FoldedModel.forward(self, *args, **kwargs)
-
+        forward = FunctionType(_FORWARD_CODE, globals())
+        functools.update_wrapper(forward, self._original.forward)
         owner.forward = forward  # type: ignore[attr-defined]
         return forward if instance is None else forward.__get__(instance)
 
@@ -159,6 +163,16 @@ class FoldedModule(FoldedModel, nn.Module):
 
     def __init_subclass__(cls) -> None:
         """Keep the model's own from running: it may register the class, or need keywords."""
+
+    def _call_impl(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Do the work of `forward` here if there are no hooks, since a tiny model feels a frame."""
+        runner = self._runner
+        model = runner.model
+        if _is_being_compiled() or not self._hook_check.passes(self):
+            return type(model)._call_impl(self, *args, **kwargs)
+        if runner.pacers.rests():
+            return type(model).forward(model, *args, **kwargs)
+        return runner.run_awake(args, kwargs)
 
     def __setattr__(self, name: str, value: Any) -> None:
         model = self._runner.model
@@ -189,6 +203,7 @@ def _wrap(model: Any, options: FoldOptions) -> Any:
     folded: Any = object.__new__(_class_for(type(model)))
     object.__setattr__(folded, "__dict__", vars(model))
     object.__setattr__(folded, "_runner", FoldRunner(model, options))
+    object.__setattr__(folded, "_hook_check", HookCheck(model, _FORWARD_CODE))
     return folded
 
 
@@ -197,7 +212,7 @@ def _class_for(original: type) -> type:
         return _FoldedGraph
     bases: tuple[type, ...] = (FoldedModule,)
     members: dict[str, Any] = {"forward": _Forward(original), "__module__": __name__}
-    members["__slots__"] = ("_runner",)
+    members["__slots__"] = ("_hook_check", "_runner")
     if not issubclass(original, fx.GraphModule):
         bases += (original,)
         members |= {name: _shared_slot(name) for name in _slots(original)}

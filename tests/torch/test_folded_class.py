@@ -81,3 +81,21 @@ def test_a_patch_of_a_graph_modules_own_class_is_followed(is_first):
         warnings.simplefilter("ignore")
         folded = folded or fastfx.fold_constants(module)
     assert_same((folded(X), fastfx.freeze(module, (X,))(X)), (module(X), module(X)))
+
+
+@pytest.mark.parametrize("calls", [1, 40])
+def test_hooks_and_patches_apply_also_while_calls_run_the_original(calls, monkeypatch):
+    module = model(lambda self, x: x + 1)
+    folded, seen = fastfx.fold_constants(module), []
+    for register in (folded.register_forward_hook, nn.modules.module.register_module_forward_hook):
+        for _ in range(calls):
+            folded(X)
+        with register(lambda called, *_: seen.append(called)):
+            folded(X)
+    assert seen == [folded, folded]
+    monkeypatch.setattr(type(folded), "forward", lambda self, x: x + 2)
+    assert_same(folded(X), X + 2)
+    monkeypatch.undo()
+    assert_same(folded(X), X + 1)
+    type(module)._call_impl = lambda self, x: x + 3
+    assert_same(folded(X), X + 3)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import time
-from collections import defaultdict
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -27,7 +26,7 @@ from fastfx.torch.pipeline.calls import (
 from fastfx.torch.pipeline.compiled import CompiledGraph
 from fastfx.torch.pipeline.live import LiveFold, can_run
 from fastfx.torch.pipeline.options import FoldOptions
-from fastfx.torch.pipeline.pacing import Pacer
+from fastfx.torch.pipeline.pacing import Pacers
 from fastfx.torch.watching.assumptions import Assumptions
 from fastfx.torch.watching.dialect import hold_forward
 
@@ -83,8 +82,7 @@ class FoldRunner:
         self._call = None if isinstance(model, GRAPH_MODULES) else usual_signature(model)
         self._folds: FoldCache[CapturedFold] = FoldCache(_MAX_FOLDS)
         self._dynamo: DynamoRoute | None = None
-        self._pacers: defaultdict[Any, Pacer] = defaultdict(Pacer)
-        self._pacer = Pacer()
+        self.pacers = Pacers(vars(model))
 
     def current(self) -> CapturedFold:
         """Return an up-to-date fold for calls like the last one, made without gradients."""
@@ -111,7 +109,7 @@ class FoldRunner:
             report = FoldReport(left={"forward": reason})
         else:
             report = self._dynamo.report
-        if self._pacer.is_route_slower:
+        if self.pacers.latest.is_route_slower:
             report = _noting(report, _TOO_SLOW)
         if self._call is not None and "forward" in vars(self.model):
             return _noting(report, _REPLACED)
@@ -125,10 +123,13 @@ class FoldRunner:
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Return what the `forward` of the model's class would."""
-        modes = (torch.is_grad_enabled(), getattr(self.model, "training", None))
-        self._pacer = pacer = self._pacers[modes]
-        if pacer.rests() or settings.is_transformed():
+        return (self.run_original if self.pacers.rests() else self.run_awake)(args, kwargs)
+
+    def run_awake(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Do as `run` does, for a call of which `pacers.rests` has said False."""
+        if settings.is_transformed():
             return self.run_original(args, kwargs)
+        pacer = self.pacers.latest
         route = self._run_graph if self._call is None else self._run_module
         if not pacer.is_on_trial():
             return route(args, kwargs)
@@ -145,19 +146,19 @@ class FoldRunner:
         fold = self._fold_for((settings.settings(), None), (args, kwargs))
         takes_trees = fold is not None and type(fold.graph._codegen) is _PyTreeCodeGen
         is_used = fold is not None and (takes_trees or is_data((*args, *kwargs.values())))
-        self._pacer.count(was_folded=is_used)
+        self.pacers.latest.count(was_folded=is_used)
         return fold.run(args, kwargs) if fold and is_used else self.run_original(args, kwargs)
 
     def _run_module(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self._call, inputs = split_call(args, kwargs)
         key = (settings.settings(), self._call)
         if (fold := self._fold_for(key, inputs)) is not None:
-            self._pacer.count(was_folded=True)
+            self.pacers.latest.count(was_folded=True)
             return fold.run_flat(inputs)
         # While the cache pauses it has no verdict, and a model that has needed Dynamo still does.
         if getattr(self._folds.peek(key), "obstacle", self._dynamo):
             return self._run_dynamo(args, kwargs)
-        self._pacer.count(was_folded=False)
+        self.pacers.latest.count(was_folded=False)
         return self.run_original(args, kwargs)
 
     def _run_dynamo(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -169,9 +170,9 @@ class FoldRunner:
         route = self._dynamo
         folded_runs, attempts = route.folded_runs, route.attempts
         result = route.run(args, kwargs)
-        self._pacer.count(was_folded=route.folded_runs != folded_runs)
+        self.pacers.latest.count(was_folded=route.folded_runs != folded_runs)
         if route.attempts != attempts:
-            self._pacer.warm_up()
+            self.pacers.latest.warm_up()
         return result
 
     def _fold_for(self, key: Any, arguments: Any) -> CapturedFold | None:

@@ -359,3 +359,14 @@ def test_an_environment_variable_is_followed(monkeypatch):
         assert_same(folded(X), module(X))
         monkeypatch.setenv("GAIN", gain)
     assert folded.report.folded
+
+
+@pytest.mark.parametrize("gain", [np.float32(2), np.float64(2), np.int64(2)])
+@torch.inference_mode()
+def test_numpy_scalars_under_inference_mode(gain):
+    module = model(lambda m, x, k: m.last(x) * m.gain * k, last=Checked(), gain=gain)
+    folded = fastfx.fold_constants(module)
+    for _ in range(2):
+        assert_same(folded(X, gain), module(X, gain))
+        module.gain += 1
+    assert folded.report.folded

@@ -1,0 +1,7 @@
+from types import CodeType
+from typing import Any, final
+
+@final
+class HookCheck:
+    def __new__(cls, model: Any, code: CodeType) -> HookCheck: ...
+    def passes(self, folded: Any) -> bool: ...
