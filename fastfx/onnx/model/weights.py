@@ -20,13 +20,13 @@ from fastfx.onnx.kernels import dtypes
 from fastfx.onnx.kernels.registry import Array
 from fastfx.onnx.model.operators import Sparse
 from fastfx.onnx.model.tensor import StoredTensor
+from fastfx.onnx.model.transposing import contiguous
 from fastfx.onnx.proto.wire import Span
 
 LARGE = 1 << 16
 MEMORY_FOR_RESULTS = 1 << 25
 _SLAB = 1 << 21
 _BLOCK = 1 << 18
-_STRIP = 32
 
 Step = Callable[[Array], Array]
 
@@ -126,23 +126,13 @@ def value_of(tensor: StoredTensor | Sparse) -> Array | Weight:
 def slabs(array: Array) -> Iterator[memoryview]:
     """Yield an array's bytes in C order, copying only a little at a time."""
     if array.nbytes <= _SLAB:
-        yield _contiguous(array).reshape(-1).view(np.uint8).data
+        yield contiguous(array).reshape(-1).view(np.uint8).data
     elif len(array) == 1:
         yield from slabs(array[0])
     else:
         rows = max(_SLAB * len(array) // array.nbytes, 1)
         for start in range(0, len(array), rows):
             yield from slabs(array[start : start + rows])
-
-
-def _contiguous(array: Array) -> Array:
-    if array.size < 8 * array.shape[-1] or array.strides[-1] <= array.itemsize:
-        return np.ascontiguousarray(array)
-    # A transposed array is copied in strips, so that each line of the cache is used before it goes.
-    copy = np.empty(array.shape, array.dtype)
-    for start in range(0, array.shape[-1], _STRIP):
-        copy[..., start : start + _STRIP] = array[..., start : start + _STRIP]
-    return copy
 
 
 class Store:

@@ -1,0 +1,3 @@
+from fastfx.onnx.kernels.registry import Array
+
+def contiguous(array: Array) -> Array: ...
