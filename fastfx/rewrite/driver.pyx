@@ -102,6 +102,10 @@ cdef class Rewriter:
         return RewriteReport(dict(self.uses), declined, near_misses, tuple(self.unsettled))
 
 
+cdef inline bint shares(set wanted, tuple keys) except -1:
+    return wanted is not None and not wanted.isdisjoint(keys)
+
+
 @cython.final
 @cython.internal
 cdef class Sweep(Matcher):
@@ -135,19 +139,37 @@ cdef class Sweep(Matcher):
         if kind is None or self.facts.marks.at[slot] & IS_ERASED:
             return 0
         if kind.plans is None:
-            kind.plans = [p for p in self.plans if not (<Plan>p).root_keys.isdisjoint(kind.keys)]
+            kind.plans = [p for p in self.plans if shares((<Plan>p).root_keys, kind.keys)]
         if not kind.plans or not self.facts.count_users(slot):
             return 0
         if self.facts.marks.at[slot] & IS_CONSTANT:
             if self.facts.language.awaits_fold(self.facts.nodes[slot]):
                 return 0
+        cdef Plan plan
+        cdef list inputs = self.facts.inputs(slot)
         for plan in kind.plans:
-            if (<Plan>plan).name in self.rewriter.unsettled:
+            if plan.name in self.rewriter.unsettled or self.is_hopeless(plan, inputs):
                 continue
-            if self.search(<Plan>plan, slot):
+            if self.search(plan, slot):
                 return self.note_use()
             self.note_miss(slot)
         return 0
+
+    cdef bint is_hopeless(self, Plan plan, list inputs) except -1:
+        """Whether a rule can match no more than its root, with no room to report so slight a miss."""
+        cdef Py_ssize_t slot
+        cdef Kind kind
+        if plan.input_keys is None or len(self.misses.get(plan.name, ())) < MISSES_KEPT:
+            return False
+        for slot in inputs:
+            kind = <Kind>self.facts.kinds[slot]
+            if kind is None:
+                continue
+            if kind.feeds is None:
+                kind.feeds = {p for p in self.plans if shares((<Plan>p).input_keys, kind.keys)}
+            if plan in kind.feeds:
+                return False
+        return True
 
     cdef bint accept(self) except -1:
         cdef set calls = set(self.calls), staying = surviving(self.facts, calls, self.results)

@@ -23,6 +23,7 @@ cdef class Kind:
     cdef EffectBits effect  # None if each node has its own
     cdef bint has_effect
     cdef list plans  # the rules that may match here; None until the driver has looked
+    cdef set feeds  # the rules whose `input_keys` it has one of; None likewise
 
 
 @cython.final

@@ -15,9 +15,9 @@ from fastfx.analysis.effects cimport (
 from fastfx.ir.flow cimport Flow
 from fastfx.ir.ints cimport Ints, append, leader
 from fastfx.ir.layout cimport (
-    CALL_FUNCTION, CALL_METHOD, GET_ATTR, OUTPUT, PLACEHOLDER, as_node,
+    CALL_FUNCTION, CALL_METHOD, GET_ATTR, OUTPUT, PLACEHOLDER, Host, as_node,
 )
-from fastfx.ir.uses cimport input_list, user_count, user_list
+from fastfx.ir.uses cimport user_count, user_list, visit_inputs
 
 from operator import getitem
 
@@ -199,11 +199,12 @@ cdef class Facts:
         return False
 
     cdef list inputs(self, Py_ssize_t slot):
-        node = self.nodes[slot]
+        """An input that is passed twice may be listed twice."""
+        cdef list sources = []
         if self.host is None:
-            sources = node.all_input_nodes
+            sources += self.nodes[slot].all_input_nodes
         else:
-            sources = input_list(self.host, as_node(self.host, node))
+            visit_inputs(self.host, as_node(self.host, self.nodes[slot]), note_input, sources)
         return [slot_of(self, source) for source in sources if slot_of(self, source) >= 0]
 
     cdef list users(self, Py_ssize_t slot):
@@ -272,6 +273,11 @@ cdef class Facts:
             for item in argument.values() if isinstance(argument, dict) else argument:
                 self.collect(item, found)
         return 0
+
+
+cdef int note_input(Host host, sources, source) except -1:
+    (<list>sources).append(source)
+    return 0
 
 
 cdef Effects read_effects(graph, dialect):

@@ -30,6 +30,7 @@ cdef class Plan:
     # the number of calls from there up to the result.
     cdef list routes
     cdef set root_keys
+    cdef set input_keys  # In any match, an input of the root has one of these. None if unknown.
     cdef dict places  # by name, and by term for calls
     cdef dict steps  # by term
 

@@ -37,7 +37,9 @@ cdef class Plan:
                 if term in earlier and not isinstance(term, Either)
                 for depth in sorted(found)
             ])
-        self.root_keys = {(<Step>self.steps[root]).value for root in roots(rule.results[0])}
+        cdef list tops = [self.steps[root] for root in roots(rule.results[0])]
+        self.root_keys = {(<Step>top).value for top in tops}
+        self.input_keys = union_of_all([keys_among(arguments_of(top)) for top in tops])
 
     cdef Step compile(self, term, language):
         if isinstance(term, Term) and term in self.steps:
@@ -76,3 +78,25 @@ cdef class Plan:
 
     cdef Py_ssize_t place_of(self, key) except -1:
         return self.places.setdefault(key, len(self.places))
+
+
+cdef list arguments_of(Step call):
+    return [*call.parts, *call.keywords.values()]
+
+
+cdef set keys_among(list steps):
+    """Return keys of which some value must have one to match all the steps, or else None."""
+    cdef Step step
+    cdef set found = set()
+    for step in steps:
+        if step.kind == CALL:
+            found.add(step.value)
+        elif step.kind == SEQUENCE:
+            found.update(keys_among(step.parts) or ())
+        elif step.kind == EITHER:
+            found.update(union_of_all([keys_among([option]) for option in step.parts]) or ())
+    return found or None
+
+
+cdef set union_of_all(list options):
+    return None if None in options else set().union(*options)

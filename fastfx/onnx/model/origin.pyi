@@ -6,9 +6,6 @@ from fastfx.onnx.model.model import Scope
 @final
 class Origin:
     rest: bytes
-    def __init__(
-        self, scope: Scope, name: bytes, *, outputs: Sequence[bytes] = (), is_new: bool = False
-    ) -> None: ...
     @property
     def is_new(self) -> bool: ...
     @property

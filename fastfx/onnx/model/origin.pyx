@@ -13,10 +13,6 @@ cdef class Origin:
         is_new: Whether the names were made up by a `Builder`, and are not the file's.
     """
 
-    def __init__(self, scope, bytes name not None, *, outputs=(), bint is_new=False):
-        self.scope, self.name, self.rest, self.outputs = scope, name, b"", outputs
-        self.is_new = is_new
-
 
 cdef Origin new_origin(scope, bytes name, bytes rest, outputs):
     cdef Origin origin = Origin.__new__(Origin)

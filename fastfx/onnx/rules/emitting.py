@@ -35,10 +35,14 @@ class Emitter:
         self._model, self._inference = model, inference
         self.made: set[Node] = set()
         self._plain_operators: dict[Hashable, Operator] = {}  # those without attributes
+        self._checked: dict[Hashable, Operator] = {}  # for calls on so many nodes, and no more
 
     def call(self, label: str, args: Sequence[Any], kwargs: dict[str, Any], root: Node) -> Node:
         """Add a call of an operator that is named as in a report. Return the node itself."""
         builder = Builder(self._model, root)
+        form = not kwargs and set(map(type, args)) == {Node} and (builder.scope, label, len(args))
+        if form in self._checked:
+            return self._apply(builder, self._checked[form], list(args))
         attributes = dict(kwargs)
         outputs = attributes.pop("_outputs", None)
         if "::" in label:
@@ -55,6 +59,8 @@ class Emitter:
             operator = self._operator(builder, label, attributes, outputs or 1)
             if not attributes:
                 self._plain_operators[key] = operator
+        if form:
+            self._checked[form] = operator
         return self._apply(builder, operator, inputs)
 
     def _operator(
@@ -89,8 +95,6 @@ class Emitter:
         return node
 
     def _inputs(self, builder: Builder, known: Signature, args: Sequence[Any]) -> list[Node | None]:
-        if set(map(type, args)) == {Node}:
-            return list(args)
         types = list(known.inputs.values())
         types += types[-1:] * (len(args) - len(types))
         given = list(zip(args, types, strict=False))

@@ -150,14 +150,15 @@ class OnnxLanguage(Language):
         return self._emitter.call(self._label(name), args, kwargs, root)
 
     def adapt(self, old: Node, new: Any) -> Node:
-        before = self.type_of(old)
+        before = self.inference[old]
         if not isinstance(new, Node):
-            new = Builder(self.model, old).constant(emitting.literal(new, before.dtype))
+            new = Builder(self.model, old).constant(emitting.literal(new, self._type(before).dtype))
         if _outputs(old) != _outputs(new):
             raise NoMatch("the replacement has other outputs; index a call that has several")
         after = self.inference[new]
-        if before.facts.element_type != after.element_type != 0 != before.facts.element_type:
-            raise NoMatch(f"it would change the type {before.dtype} to {self.type_of(new).dtype}")
+        if before.element_type != after.element_type != 0 != before.element_type:
+            was, now = self._type(before).dtype, self._type(after).dtype
+            raise NoMatch(f"it would change the type {was} to {now}")
         if before.shape != after.shape and _shapes_differ(before.shape, after.shape):
             raise NoMatch(f"it would change the shape {before.shape} to {after.shape}")
         return new

@@ -30,13 +30,14 @@ from fastfx.onnx.shapes.control_flow import (
 )
 from fastfx.onnx.shapes.facts import Facts
 from fastfx.onnx.shapes.sizes import Size, unknown
+from fastfx.onnx.shapes.walk import Walk
 
 #: The most nodes that are visited again, for the calls of functions and the bodies of loops.
 MAX_REVISITS = 200_000
 _LEAST_REVISITS = 20  # What one visit to a body costs, however small it is.
 
 
-class Inference:
+class Inference(Walk):
     """Gives the `Facts` of any node of a model's graph, also of one that is added later.
 
     It never edits the graph. Facts stay true for as long as their node keeps its value.
@@ -51,29 +52,11 @@ class Inference:
     def __init__(self, model: Model, stays: Callable[[Node], bool] = lambda node: False) -> None:
         self.invalid: list[Node] = []
         self._model, self.stays = model, stays
-        self._facts: dict[Node | None, Facts | None] = {None: None}
-        self._calls: dict[Operator, CallInference] = {}
         self._named: dict[str, Size] = {}
         # Each call of a function, and each trial of a loop's body, has an Inference of its own.
         self._root, self._depth, self._revisits = self, 0, 0
         self._given: Mapping[str, Attribute] | None = None
         self._body_inputs: dict[Scope, dict[Node, Facts | None]] = {}
-
-    def __getitem__(self, node: Node) -> Facts:
-        known = self._facts
-        if node not in known:
-            # A stack of suspended nodes, since a graph may be far deeper than Python's recursion.
-            pending = [(node, self._needs(node))]
-            while pending:
-                top, needs = pending[-1]
-                for needed in needs:
-                    if needed not in known:
-                        pending.append((needed, self._needs(needed)))
-                        break
-                else:
-                    known[top] = self._infer(top)
-                    pending.pop()
-        return known[node] or Facts(cause=node)
 
     def forget(self, node: Node) -> None:
         """Infer a node again when it is next asked about, because it was changed in place."""
@@ -154,16 +137,12 @@ class Inference:
         return Facts(declared.element_type, facts.shape, cause=facts.cause) if declared else facts
 
     def _operator_facts(self, node: Node, operator: Operator) -> Facts:
-        known = self._facts
-        inputs = tuple(map(known.__getitem__, node.args))
-        call = self._calls.get(operator)
-        if call is not None and (facts := call.known.get(inputs)) is not None:
-            return facts
+        inputs = tuple(map(self._facts.__getitem__, node.args))
         if operator.scopes or operator.function:
             outputs = self._body_outputs(node, operator, inputs)
             facts = outputs[0] if operator.single and outputs else Facts(cause=node, items=outputs)
         else:
-            if call is None:
+            if (call := self._calls.get(operator)) is None:
                 bound = operator if self._given is None else operator.bound(self._given)
                 call = self._calls[operator] = CallInference(bound)
             facts = call.infer(node, inputs, self.invalid)

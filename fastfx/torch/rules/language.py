@@ -7,7 +7,7 @@ import math
 import operator
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 import torch
@@ -65,6 +65,7 @@ class TorchLanguage(Language):
         #: The new weights of merges, each with the name of its root.
         self.merged: dict[Any, str] = {}
         self._ranks: dict[Any, int] = {}  # of nodes that have no example
+        self._find_operator = cache(operators.find_operator)
 
     @contextmanager
     def opened(self) -> Iterator[None]:
@@ -76,7 +77,7 @@ class TorchLanguage(Language):
 
     @cached_property
     def _operator_targets(self) -> set[Any]:
-        calls = (node.target for node in self.graph.nodes if node.op == "call_function")
+        calls = {id(node.target): node.target for node in self.graph.nodes}.values()
         return {each for each in calls if isinstance(dispatcher_operator(each), OpOverload)}
 
     @cached_property
@@ -179,7 +180,7 @@ class TorchLanguage(Language):
     def emit(self, name: Any, args: tuple[Any, ...], kwargs: dict[str, Any], root: Any) -> Any:
         kwargs.pop("_outputs", None)
         args, kwargs = map_aggregate((args, kwargs), lambda leaf: self._operand(leaf, root))
-        target = operators.find_operator(name)
+        target = self._find_operator(name)
         if name in PYTHON_OPERATORS and not any(map(self.examples.is_tensor, args)):
             target = name
         elif isinstance(target, OpOverload | OpOverloadPacket):
