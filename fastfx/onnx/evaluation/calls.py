@@ -72,6 +72,13 @@ class KernelCall:
             results = with_errors(self._op_type, self._run, inputs, arrays, results)
         return results[0] if self._single else results
 
+    def evaluate_within_limit(self, *inputs: Any) -> Any:
+        """Evaluate on values that the fold does not size up itself, or raise Declined."""
+        size = self.estimate(inputs)
+        if size > WORK_LIMIT and size > WORK_LIMIT + 4 * bytes_of(inputs):
+            raise Declined(f"it would take {size:,} bytes")
+        return self.evaluate(*inputs)
+
     def _scales_weight(self, inputs: Sequence[Any]) -> bool:
         """Tell whether this multiplies or divides a float weight by a few numbers."""
         if self._op_type not in ("Div", "Mul") or tuple(map(type, inputs)) != (Weight, np.ndarray):
@@ -93,14 +100,6 @@ def _arrays(values: Sequence[Any]) -> Sequence[Any]:
         if type(value) is not np.ndarray:
             return [x if type(x) in _READY else x.array() for x in values]
     return values
-
-
-def evaluate_within_limit(operator: Operator, *inputs: Any) -> Any:
-    """Run a kernel on values that the fold does not size up itself, or raise Declined."""
-    call = KernelCall(operator)
-    if (size := call.estimate(inputs)) > WORK_LIMIT + 4 * bytes_of(inputs):
-        raise Declined(f"it would take {size:,} bytes")
-    return call.evaluate(*inputs)
 
 
 class Functions:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import cache
 from importlib import import_module
 
 from fastfx.onnx.kernels.registry import KERNELS, NEWEST_OPSET, Kernel
@@ -39,6 +40,7 @@ _OPERATORS = {
 MODULES = {op_type: module for module, names in _OPERATORS.items() for op_type in names.split()}
 
 
+@cache
 def find(op_type: str, opset: int) -> Kernel | None:
     """Return the kernel for an operator of the default domain as ``opset`` defines it, if any."""
     if op_type not in MODULES or opset > NEWEST_OPSET:

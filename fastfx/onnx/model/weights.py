@@ -33,7 +33,7 @@ Step = Callable[[Array], Array]
 
 def phantom(dtype: dtypes.DType, shape: tuple[int, ...]) -> Array:
     """Return an array that has a type and a shape, and takes no memory."""
-    return np.broadcast_to(np.zeros((), dtype), shape)
+    return np.ndarray(shape, dtype, bytes(dtype.itemsize), strides=(0,) * len(shape))
 
 
 @dataclass(frozen=True, eq=False)

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import suppress
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 
 from fastfx.ir.node import Node
 from fastfx.onnx import kernels
-from fastfx.onnx.evaluation.calls import evaluate_within_limit
+from fastfx.onnx.evaluation.calls import KernelCall
 from fastfx.onnx.evaluation.lazy import LazyValue
 from fastfx.onnx.kernels import Declined, dtypes
 from fastfx.onnx.model.effects import effect_of
@@ -70,11 +70,17 @@ class CallInference:
             return self._shared(inputs, facts)
         if facts.constant:
             return facts
-        evaluate = partial(evaluate_within_limit, self._operator)
-        value = LazyValue(evaluate, [None if x is None else x.value for x in inputs])
+        value = LazyValue(self._evaluate, [None if x is None else x.value for x in inputs])
         if not all(y.is_static or y.items is not None for y in outputs):
             facts = _measured(facts, value.get())  # The data decides it, as for a NonZero.
         return facts.with_value(value)
+
+    def _evaluate(self, *inputs: Any) -> Any:
+        return self._kernel.evaluate_within_limit(*inputs)
+
+    @cached_property
+    def _kernel(self) -> KernelCall:
+        return KernelCall(self._operator)
 
     def _shared(self, inputs: Sequence[Facts | None], facts: Facts) -> Facts:
         """Return an input's own facts if they say the same, so that a chain is inferred once."""
