@@ -45,8 +45,9 @@ Row = dict[str, Any]
 
 
 def duration(seconds: float) -> str:
+    seconds = float(f"{seconds:.3g}")
     scale, unit = (1, "s") if seconds >= 1 else (1e3, "ms") if seconds >= 1e-3 else (1e6, "µs")
-    return f"{float(f'{seconds * scale:.3g}'):g} {unit}"
+    return f"{seconds * scale:g} {unit}"
 
 
 def ratio(row: Row) -> str:
