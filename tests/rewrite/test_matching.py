@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from fastfx.passes import PassManager, rewrite
-from fastfx.rewrite import NoMatch, Rule, RuleError, either
+from fastfx.rewrite import ANY, NoMatch, Rule, RuleError, either
 from tests.passes.building import calls, graph_of, module_of
 
 X, Y = np.array([1.0, -2.0, 3.0]), np.array([4.0, 0.5, -6.0])
@@ -204,3 +204,31 @@ def test_it_is_a_pass():
     report = PassManager([lambda g: rewrite(g, SUBTRACT)], max_rounds=3, lint=True)(graph)
     assert [run.changed for run in report.runs] == [True, False]
     assert report.subject is graph
+
+
+@pytest.mark.parametrize(
+    "pattern, finish",
+    [
+        (lambda op, a: op.abs(either(op.negative(a), op.square(a))), lambda b, x: b(np.square, x)),
+        (lambda op, a: op.abs(either(op.negative(a), a), **ANY), lambda b, x: b(np.cos, x)),
+        (lambda op, a: either(op.abs(op.negative(a)), op.abs(a)), lambda b, x: b(np.cos, x)),
+    ],
+)
+def test_a_match_is_found_after_many_misses(pattern, finish):
+    def body(b, x):
+        for _ in range(20):
+            x = b(np.abs, b(np.sin, x))
+        return b(np.abs, finish(b, x))
+
+    rule = Rule(pattern, lambda op, a: op.fabs(a), lambda a: a.node.target is not np.sin)
+    assert rewrite(module_of(body), [rule]).uses == {rule.name: 1}
+
+
+def test_calls_in_a_list_match_after_many_misses():
+    def body(b, x):
+        for _ in range(20):
+            x = b(np.hstack, [b(np.sin, x)])
+        return b(np.hstack, [b(np.negative, x)])
+
+    rule = Rule(lambda op, a: op.hstack([op.negative(a)]), lambda op, a: op.negative(a))
+    assert rewritten(body, rule, X)[-2:] == ["hstack", "negative"]

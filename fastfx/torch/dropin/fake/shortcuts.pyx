@@ -33,7 +33,7 @@ cdef dict SHORTCUTS = {}
 cdef class Recording:
     """What the fake mode does in one thread while PyTorch computes an uncached view."""
 
-    cdef long thread
+    cdef unsigned long thread
     cdef Py_ssize_t hits
     cdef bint has_missed
     cdef object last_result, last_info
@@ -56,7 +56,7 @@ cdef record(entry, handler, tuple call, base):
     """Let PyTorch's handler compute a view of `base`, and keep a shortcut if there is one."""
     global recording
     cdef Recording seen = Recording.__new__(Recording)
-    seen.thread = PyThread_get_thread_ident()
+    seen.thread = <unsigned long>PyThread_get_thread_ident()
     recording = seen
     try:
         result = handler(*call)
@@ -84,7 +84,7 @@ cdef bint describes(info, result, base) except -1:
 
 
 cdef inline bint is_recording() noexcept:
-    return recording is not None and recording.thread == PyThread_get_thread_ident()
+    return recording is not None and recording.thread == <unsigned long>PyThread_get_thread_ident()
 
 
 cdef count_hits(Py_ssize_t hits, result, info):
