@@ -14,7 +14,7 @@ from fastfx.onnx.rules.reading import (
     rule,
     static_size,
 )
-from fastfx.rewrite import Value, either
+from fastfx.rewrite import ANY, Value, constant, either
 
 
 def _gelu(op: Op, x: Any) -> Any:
@@ -73,4 +73,19 @@ def rms_norm(op: Op, x: Value, axes: Any, epsilon: Value, weight: Value) -> Any:
     return None if number is None else op.RMSNormalization(x, weight, epsilon=number)
 
 
-RULES = (gelu, hard_swish, layer_norm, rms_norm)
+def _training_norm(op: Op, x: Any, scale: Any, bias: Any, epsilon: Any) -> Any:
+    settings = {"epsilon": epsilon, "momentum": ANY, "training_mode": 1}
+    return op.BatchNormalization(constant(x), scale, bias, ANY, ANY, **settings)[0]
+
+
+@rule(_training_norm, exact=False)
+def standardized_weight(op: Op, x: Value, scale: Value, bias: Value, epsilon: float) -> Any:
+    """Training on a batch of one is InstanceNormalization, which folds. BiT's weights do that."""
+    if not static_size(x.shape) or x.rank < 3 or x.shape[0] != 1:
+        return None
+    if not x.dtype == scale.dtype == bias.dtype == "float32":
+        return None
+    return op.InstanceNormalization(x, scale, bias, epsilon=epsilon)
+
+
+RULES = (gelu, hard_swish, layer_norm, rms_norm, standardized_weight)

@@ -34,6 +34,8 @@ from fastfx.onnx.rules.reading import (
     static_size,
 )
 from fastfx.onnx.rules.storage import refuse_second_copy
+from fastfx.onnx.rules.transposes import permutation
+from fastfx.onnx.shapes import sizes
 from fastfx.rewrite import ANY, NoMatch, Value, constant, either
 
 _WITH_BIAS = (
@@ -187,18 +189,23 @@ def _layer(op: Op, b: Any) -> Any:
 
 
 def _batch_norm(op: Op, statistics: Any, b: Any = None) -> Any:
-    return op.BatchNormalization(_layer(op, b), *statistics, **ANY)
+    layer = _layer(op, b)
+    moved = any_of(op, LAYOUTS, layer, _outputs=["moved"], **ANY)
+    return op.BatchNormalization(either(layer, moved), *statistics, **ANY)
 
 
 @rule(_batch_norm, exact=False)
-def merge_batch_norm(op: Op, result: Value, b: Value | None, statistics: list[Value]) -> Any:
-    norm = root_call(op)
+def merge_batch_norm(
+    op: Op, result: Value, b: Value | None, moved: Value | None, statistics: list[Value]
+) -> Any:
+    """A view or a Transpose may lie between the two, to put the channels second."""
+    norm, move = root_call(op), moved and producer(op, moved)
     if norm.get("training_mode") or norm.get("spatial") == 0 or not op.root.node.target.single:
         return None
     if len(statistics) != 4 or not all(v is not None and v.is_constant for v in statistics):
         return None
     layer = Layer.of(op, result, b)
-    if layer is None or layer.rank != layer.trailing + 2:
+    if layer is None or not _has_channels_second(layer, moved, move):
         return None
     if any(value.shape != (layer.channels,) for value in statistics):
         return None
@@ -207,7 +214,22 @@ def merge_batch_norm(op: Op, result: Value, b: Value | None, statistics: list[Va
     scale = op.Div(gamma, op.Sqrt(op.Add(variance, norm.get("epsilon"))))
     offset = layer.offset(op)
     shift = op.Neg(mean) if offset is None else op.Sub(offset, mean)
-    return layer.rebuild(op, layer.scaled_weight(op, scale), op.Add(op.Mul(shift, scale), beta))
+    merged = layer.rebuild(op, layer.scaled_weight(op, scale), op.Add(op.Mul(shift, scale), beta))
+    return move.repeat(op, merged) if move else merged
+
+
+def _has_channels_second(layer: Layer, x: Value | None, move: Call | None) -> bool:
+    """Tell whether a layer's channels are the second axis of its result, or of a move `x` of it."""
+    if layer.rank is None:
+        return False
+    axis, shape = layer.rank - layer.trailing - 1, layer.call.value.shape
+    if x is None or move is None:
+        return x is None and axis == 1
+    if move.op_type == "Transpose":
+        return (permutation(move) or [])[1:2] == [axis]
+    if shape is None or x.shape is None or x.shape[1:2] != (layer.channels,):
+        return False
+    return sizes.product(x.shape[2:]) == sizes.product(shape[axis + 1 :])
 
 
 @rule(lambda op, c, b=None: any_of(op, ("Div", "Mul"), _layer(op, b), constant(c)), exact=False)

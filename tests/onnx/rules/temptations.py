@@ -382,6 +382,24 @@ def layers(g):
 
 
 @tempts
+def moved_channels(g):
+    x, rank, _ = layer(g)
+    if g.maybe(0.4):
+        return batch_norm(
+            g, g.Transpose(x, perm=g.mostly([0, rank - 1, *range(1, rank - 1)], None))
+        )
+    return batch_norm(g, g.Reshape(x, g.choice([[-1, 4], [-1, 4, 1], [-1, 4, 4], [0, 4, -1]])))
+
+
+@tempts
+def standardized_weights(g):
+    g.at_least(14)
+    parameters = g.weight(g.mostly(1, 2), 4, 6), *(g.positive(4) for _ in range(4))
+    weight, mean, _ = g.BatchNormalization(*parameters, training_mode=1, outputs=3)
+    return [g.Mul(g.input(6), weight), *[mean] * g.maybe(0.2)]
+
+
+@tempts
 def scaled_inputs(g):
     groups, filters = g.choice([1, 1, 2, 4]), g.mostly(4, 8)
     x = g.input(*g.mostly(("n", 4, 4, 4), ("n", 1, 4, 4), (4, 4, 4)))
