@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, Final, NoReturn
 
 from fastfx.rewrite.language import RuleError
-from fastfx.rewrite.syntax import Operand, Operators, spell
+from fastfx.rewrite.syntax import Operand, OperatorName, Operators, spell
 
 # The keyword under which `**parameter` reaches a call.
 _OTHERS: Final = "**"
@@ -127,6 +127,10 @@ def terms_in(argument: Any) -> Iterator[Term]:
         yield argument
     elif isinstance(argument, Starred):
         yield argument.parameter
+    elif isinstance(argument, Operators):
+        raise RuleError("the pattern's first parameter is `op`, which cannot be an operand")
+    elif isinstance(argument, OperatorName):
+        raise RuleError("the pattern passes an operator as an operand, without calling it")
     elif isinstance(argument, tuple | list):
         if any(isinstance(item, Starred) for item in argument[:-1]):
             raise RuleError("a parameter with a * must come last")

@@ -102,7 +102,9 @@ def _trace(pattern: Callable[..., Any], parameters: dict[str, Parameter]) -> lis
     except RuleError:
         raise
     except Exception as error:
-        raise RuleError(f"the pattern raised {type(error).__name__}: {error}") from error
+        is_method = isinstance(getattr(error, "obj", None), Term)
+        hint = "; write op.exp(x) for x.exp(), and leave types to a condition" if is_method else ""
+        raise RuleError(f"the pattern raised {type(error).__name__}: {error}{hint}") from error
     results = list(returned) if isinstance(returned, tuple | list) and returned else [returned]
     if not all(isinstance(root, Call) for result in results for root in roots(result)):
         raise RuleError("a pattern must return a call, such as op.neg(x), or a tuple of calls")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 
 class Operators:
@@ -49,6 +49,15 @@ def _applying(function: Any, *, reflected: bool = False) -> Callable[..., Any]:
     return method
 
 
+def _comparing(symbol: str, name: str) -> Callable[..., Any]:
+    """Refuse a comparison, whose result an `if` would take for true."""
+
+    def method(self: Operand, other: Any) -> NoReturn:
+        raise TypeError(f"`{symbol}` takes no values of the graph: call an operator, as op.{name}")
+
+    return method
+
+
 class Operand:
     """Something that a rule calculates with. `a + b` is `op[operator.add](a, b)`."""
 
@@ -63,6 +72,9 @@ class Operand:
     __rtruediv__ = _applying(operator.truediv, reflected=True)
     __matmul__, __pow__ = _applying(operator.matmul), _applying(operator.pow)
     __neg__, __getitem__ = _applying(operator.neg), _applying(operator.getitem)
+    __rpow__, __abs__ = _applying(operator.pow, reflected=True), _applying(operator.abs)
+    __lt__, __le__ = _comparing("<", "lt(a, b)"), _comparing("<=", "le(a, b)")
+    __gt__, __ge__ = _comparing(">", "gt(a, b)"), _comparing(">=", "ge(a, b)")
 
 
 def spell(name: Any) -> str:

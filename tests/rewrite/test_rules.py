@@ -42,6 +42,10 @@ def chain(length, *functions):
         ((lambda op, x, y: (op.neg(x), op.neg(y)), lambda op: 0), "shares nothing"),
         ((lambda op, x: op.neg(x) if x else x, lambda op: 0), "cannot branch"),
         ((lambda op, x: op.neg(x.shape), lambda op: 0), "pattern raised AttributeError"),
+        ((lambda op, x: x.exp(), lambda op: 0), r"write op\.exp"),
+        ((lambda op, x: op.where(x > 0, x, 0), lambda op: 0), r"as op\.gt"),
+        ((lambda a, b: a + b, lambda op: 0), "first parameter is `op`"),
+        ((lambda op, x: op.add(x, op.neg), lambda op: 0), "without calling it"),
         ((lambda op, x: [*op.split(x)], lambda op: 0), "_outputs=2"),
     ],
 )

@@ -81,3 +81,16 @@ def test_executorch_takes_the_passes(simplify):
     assert {"mul", "neg", "getitem"}.isdisjoint(left) == simplify
     method = Runtime.get().load_program(edge.to_executorch().buffer).load_method("forward")
     torch.testing.assert_close(method.execute([x])[0], net(x))
+
+
+@torch.no_grad()
+def test_a_merge_in_a_branch_of_an_edge_program():
+    exir = pytest.importorskip("executorch.exir")
+
+    def forward(self, x):
+        return torch.cond(x.sum() > 0, lambda x: self.conv(x) * 2 + 1, torch.sin, (x,))
+
+    net, x = model(forward, conv=nn.Conv2d(2, 2, 1)), torch.rand(1, 2, 3, 3)
+    result = fastfx.simplify(exir.to_edge(torch.export.export(net, (x,))).exported_program())
+    assert result.report.rules.uses == {"scale_after": 1, "bias_after": 1}
+    torch.testing.assert_close(result.module()(x), net(x))

@@ -14,6 +14,7 @@ from fastfx.torch.dialect.dialect import TorchDialect
 from fastfx.torch.pipeline.working import WorkingGraph
 from fastfx.torch.rules.bodies import Bodies
 from fastfx.torch.rules.checks import remove_idle_detaches, remove_redundant_checks
+from fastfx.torch.rules.indexing import IndexingLanguage
 from fastfx.torch.rules.language import TorchLanguage, sources_of
 
 
@@ -35,7 +36,7 @@ class RuleStep:
             "weights_change": weights_change,
             "unfoldable": unfoldable,
         }
-        self._language = TorchLanguage(work.dialect, work.graph, **settings)
+        self._language = IndexingLanguage(work.dialect, work.graph, **settings)
         self._bodies = Bodies(originals=work.originals, **settings)
         # The backend owns its module and may run the unfolded graph on it. So there a body is
         # replaced in place, and keeps its parameters.

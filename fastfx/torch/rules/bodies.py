@@ -21,6 +21,7 @@ from fastfx.torch.fx.building import graph_module
 from fastfx.torch.fx.convert import from_fx, to_fx
 from fastfx.torch.fx.recompile import refresh
 from fastfx.torch.rules import control_flow, layouts
+from fastfx.torch.rules.indexing import IndexingLanguage
 from fastfx.torch.rules.language import TorchLanguage, sources_of
 from fastfx.torch.rules.operators import name_of
 from fastfx.torch.rules.rounding import reaches_step, rounds_operands
@@ -46,7 +47,7 @@ class _BodyDialect(TorchDialect):
         return [node for node in self._weights if not self.input_obstacle(node)]
 
 
-class _BodyLanguage(TorchLanguage):
+class _BodyLanguage(IndexingLanguage):
     """A body may not return its input, so dropout counts as the copy that PyTorch traces."""
 
     #: Whether the caller rounds or compares a result.
@@ -131,7 +132,7 @@ class Bodies:
         if self.hoists and not call.kwargs:
             graphs = [language.graph for language in added]
             for language, nodes in added.items():
-                _hoist(call, nodes, language, graphs)
+                _hoist(call, nodes, language, outer, graphs)
             _drop_unused_weights(call, weights, graphs)
         install = replace_submodule if outer.graph in self._prefixes else self.install
         for holder, language in inner.items():
@@ -225,7 +226,9 @@ def _invariants(call: Any, graph: fx.Graph) -> dict[Any, Any]:
     return dict(zip(inputs[len(inputs) - len(operands) :], operands, strict=True))
 
 
-def _hoist(call: Any, added: list[Any], inner: TorchLanguage, graphs: list[fx.Graph]) -> None:
+def _hoist(
+    call: Any, added: list[Any], inner: TorchLanguage, outer: TorchLanguage, graphs: list[fx.Graph]
+) -> None:
     """Compute the constants among some nodes of a body before its call, and pass them in.
 
     Each of the call's `graphs` gets the new placeholders.
@@ -239,7 +242,12 @@ def _hoist(call: Any, added: list[Any], inner: TorchLanguage, graphs: list[fx.Gr
     copied = [node for node in graph.nodes if node in sources and node not in copies]
     with call.graph.inserting_before(call):
         for node in copied:
-            copies[node] = call.graph.node_copy(node, copies.__getitem__)
+            if node.op == "get_attr":  # ExecuTorch keeps a body's scalars as its attributes.
+                scalar = inner.constant(node)
+                options = {"dtype": scalar.dtype, "device": scalar.device}
+                copies[node] = outer.emit("full", ([], scalar.item()), options, call)
+            else:
+                copies[node] = call.graph.node_copy(node, copies.__getitem__)
     for node in moving:
         inputs = {each: _add_placeholder(each, node) for each in graphs}
         node.replace_all_uses_with(inputs[graph])
@@ -252,10 +260,12 @@ def _hoist(call: Any, added: list[Any], inner: TorchLanguage, graphs: list[fx.Gr
 
 def _can_move(node: Any, language: TorchLanguage) -> bool:
     """A body may not return an input, and only a branch that is taken may fail."""
+    sources = sources_of(node)
     return (
         language.type_of(node) is not None
         and not layouts.is_returned(node, language.dialect)
-        and not any(each.op == "get_attr" or language.is_pinned(each) for each in sources_of(node))
+        and not any(map(language.is_pinned, sources))
+        and all(each.op != "get_attr" or language.shape_of(each) == () for each in sources)
         and language.constant(node) is not None
     )
 

@@ -53,6 +53,7 @@ def layer(op: Any, x: Any, label: str) -> Any:
         products,
         any_call(op, _CONVOLUTIONS, x, label),
         reshape_of(op, products, f"{label}_reshaped"),
+        any_call(op, "flatten", products, f"{label}_reshaped"),
         batched,
         op.add(batched, ANY, _outputs=[f"{label}_biased"]),
     )
@@ -238,8 +239,9 @@ class Layer:
         else:
             call = op.addmm(bias, x, weight)
         if self.reshaped is not None:
-            _, shape = self._arguments(self.reshaped).values()
-            call = op.view(call, shape)
+            _, *sizes = self._arguments(self.reshaped).values()
+            is_flatten = name_of(self.reshaped.node) == "flatten"
+            call = (op.flatten if is_flatten else op.view)(call, *sizes)
         return call + bias if name == "bmm" and bias is not None else call
 
     def _stored(self, value: Value) -> Value:

@@ -142,6 +142,8 @@ def schema_of(overload: OpOverload) -> Schema:
 
 
 def _default(parameter: torch.Argument) -> Any:
+    if parameter.name.startswith("cudnn_enable"):  # It does nothing, and export passes False.
+        return False
     is_contiguous = parameter.name == "memory_format" and parameter.default_value == 0
     return torch.contiguous_format if is_contiguous else parameter.default_value
 

@@ -99,6 +99,28 @@ def test_an_overload_can_be_named_and_an_unknown_name_is_an_error():
         rewritten("exported", lambda self, x: x**2, rule, X)
 
 
+@pytest.mark.parametrize(
+    "index", [1, (..., -1), (slice(None), slice(1, None, 2)), (None, 0, ..., None, slice(-2))]
+)
+def test_indexing_in_a_replacement_leaves_a_program_that_saves(index):
+    rule = Rule(lambda op, x: op.sum(op.exp(x)), lambda op, x: op.sum(op.sin(x[index]) ** 2))
+    program = in_form("exported", model(lambda self, x: x.exp().sum()), X)
+    assert rewrite(program, rule) and "getitem" not in calls(program)
+    torch.export.save(program, io.BytesIO())
+    torch.testing.assert_close(program.module()(X), (X[index].sin() ** 2).sum())
+
+
+@pytest.mark.parametrize("form", ["traced", "exported"])
+def test_a_pattern_need_not_name_the_flag_for_cudnn(form):
+    rule = Rule(lambda op, x, n: op.layer_norm(x, n), lambda op, x, n: op.group_norm(x, 1))
+    assert rewritten(form, lambda self, x: F.layer_norm(x, [4]), rule, X)[1]
+
+
+def test_powers_of_a_number_and_abs():
+    rule = Rule(lambda op, x: 2 ** abs(x), lambda op, x: op.exp2(abs(x)))
+    assert calls(rewritten("exported", lambda self, x: 2 ** x.abs(), rule, X)[0]) == ["abs", "exp2"]
+
+
 class Norm(nn.Module):
     def __init__(self):
         super().__init__()

@@ -157,6 +157,14 @@ def test_a_step_that_the_last_bits_do_not_move_stops_no_merge(form, after):
     assert "batch_norm_after" in simplified(form, net, torch.randn(2, 2, 3, 3)).report.rules.uses
 
 
+def test_batch_norm_merges_through_flattened_rows():
+    def forward(self, x):
+        return self.norm(self.layer(x).flatten(0, 1))
+
+    net = trained(model(forward, layer=nn.Linear(2, 3), norm=nn.BatchNorm1d(3)))
+    assert calls(simplified("exported", net, torch.randn(2, 3, 2))) == ["linear", "flatten"]
+
+
 def test_a_literal_tensor_is_a_constant():
     net = model(lambda self, x: self.layer(x) * torch.tensor([2.0, 3.0]), layer=nn.Linear(2, 2))
     assert calls(simplified("exported", net, torch.randn(3, 2))) == ["linear"]
