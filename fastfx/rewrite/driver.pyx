@@ -156,7 +156,7 @@ cdef class Sweep(Matcher):
         return 0
 
     cdef bint is_hopeless(self, Plan plan, list inputs) except -1:
-        """Whether a rule can match no more than its root, with no room to report so slight a miss."""
+        """Whether a rule can match only its root, with no room to report so slight a miss."""
         cdef Py_ssize_t slot
         cdef Kind kind
         if plan.input_keys is None or len(self.misses.get(plan.name, ())) < MISSES_KEPT:
