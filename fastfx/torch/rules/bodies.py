@@ -247,7 +247,7 @@ def _hoist(
                 options = {"dtype": scalar.dtype, "device": scalar.device}
                 copies[node] = outer.emit("full", ([], scalar.item()), options, call)
             else:
-                copies[node] = call.graph.node_copy(node, copies.__getitem__)
+                copies[node] = _copy_out(node, copies, call)
     for node in moving:
         inputs = {each: _add_placeholder(each, node) for each in graphs}
         node.replace_all_uses_with(inputs[graph])
@@ -256,6 +256,16 @@ def _hoist(
     for node in reversed(copied):
         if not node.users:
             graph.erase_node(node)
+
+
+def _copy_out(node: fx.Node, copies: dict[Any, Any], call: Any) -> Any:
+    """Copy a node of a body to the graph of its call, of either kind, and to that call's module."""
+    args: Any = fx.map_arg((node.args, node.kwargs), copies.__getitem__)
+    copy = call.graph.create_node(node.op, node.target, tuple(args[0]), dict(args[1]), node.name)
+    copy.meta = dict(node.meta)
+    if "nn_module_stack" in call.meta:
+        copy.meta["nn_module_stack"] = call.meta["nn_module_stack"]
+    return copy
 
 
 def _can_move(node: Any, language: TorchLanguage) -> bool:

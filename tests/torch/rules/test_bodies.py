@@ -147,6 +147,13 @@ def branching(body, **attributes):
     return torch.export.export(trained(model(forward, **attributes)), (X,))
 
 
+def test_a_weight_that_moved_out_of_a_body_can_be_unflattened():
+    program = branching(lambda m, x: x @ m.w.t() * 3, w=weight(4, 4))
+    result = fastfx.simplify(program)
+    assert result.report.rules.uses == {"scale_after": 1}
+    assert_agrees(torch.export.unflatten(result), program)
+
+
 def test_a_shared_body_gets_the_weights_of_each_call():
     module = branching(lambda m, x: m.linear(x) * 2, linear=nn.Linear(4, 4)).module()
     module.other = nn.Parameter(weight(4, 4))
