@@ -9,6 +9,8 @@ from torch.nn.utils.parametrizations import weight_norm
 import fastfx
 
 CALLS = 20
+# These calls are bound by memory, whose speed on a shared machine swings by a fifth between rounds.
+ROUNDS = 10
 
 
 def weight_normalized():
@@ -85,4 +87,6 @@ def test_inference(race, name, folder):
         return setup
 
     sides = side(lambda model: model), side(FOLDERS[folder])
-    race(f"{name}, {folder}", "the unfolded model", *sides, digest=torch.Tensor.tolist)
+    race(
+        f"{name}, {folder}", "the unfolded model", *sides, digest=torch.Tensor.tolist, rounds=ROUNDS
+    )
