@@ -107,6 +107,8 @@ def _with_more_graph_breaks(policy: ExceptionPolicy) -> AbstractContextManager[A
         reason = None
         if isinstance(target, torch._ops.HigherOrderOperator):  # A checkpoint would draw anew.
             reason = f"{target.name()} takes a function, and runs as it is"
+        elif target is torch.Tensor.set_:  # Dynamo's `w.data = value`, which autograd would see.
+            reason = "it replaces the data of a tensor"
         elif kind.startswith("call"):
             reason = policy.refusal(tracer.output_graph.current_tx)
         if reason:

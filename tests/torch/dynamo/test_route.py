@@ -370,3 +370,18 @@ def test_numpy_scalars_under_inference_mode(gain):
         assert_same(folded(X, gain), module(X, gain))
         module.gain += 1
     assert folded.report.folded
+
+
+def test_a_weight_whose_data_is_replaced_gets_the_originals_gradient():
+    def forward(self, x):
+        y = x @ self.w.exp()
+        self.w.data = self.w.data * 0.9
+        return y @ self.w.exp()
+
+    gradients = []
+    for prepare in (fastfx.fold_constants, lambda module: module):
+        module = model(forward, w=nn.Parameter(X.clone()))
+        with torch.enable_grad():
+            prepare(module)(X).sum().backward()
+        gradients.append((module.w.grad, module.w.data))
+    assert_same(*gradients)
