@@ -17,6 +17,7 @@ from typing import Any
 from unittest import mock
 
 from torch import Tensor, nn
+from torch._C._dynamo.guards import GetAttrGuardAccessor
 from torch._dynamo import convert_frame
 from torch._dynamo.eval_frame import OptimizedModule
 
@@ -54,9 +55,12 @@ class FrameGuards:
         scope = {**guards.closure_vars, "G": frame.f_globals, "L": frame.f_locals}
         self._root, self._traced = guards.root, traced
         self._values: dict[Any, Any] = {}
-        for manager in _managers(self._root):
+        for manager, owner, name in _managers(self._root):
             with suppress(Exception):  # Some nodes check that an attribute is absent.
-                self._values[manager] = eval(manager.get_source(), scope)
+                if name and owner in self._values:  # A node for `hasattr` has its owner's source.
+                    self._values[manager] = getattr(self._values[owner], name)
+                else:
+                    self._values[manager] = eval(manager.get_source(), scope)
         values = self._values.values()
         self._classes = {Tensor, *(v if issubclass(type(v), type) else type(v) for v in values)}
         self._functions = self._traced_functions()
@@ -143,15 +147,18 @@ def _global_names(code: CodeType) -> set[str]:
     return names.union(*map(_global_names, inner))
 
 
-def _managers(root: Any) -> Iterator[Any]:
-    """Yield the nodes of a guard tree. Each checks the object that one expression gives."""
-    pending = [root]
+def _managers(root: Any) -> Iterator[tuple[Any, Any, str | None]]:
+    """Yield the nodes of a guard tree, each with its parent and the attribute that it checks."""
+    pending: list[tuple[Any, Any, str | None]] = [(root, None, None)]
     while pending:
-        yield (manager := pending.pop())
-        pending += manager.get_child_managers()
+        yield pending[-1]
+        manager = pending.pop()[0]
+        for child, step in zip(manager.get_child_managers(), manager.get_accessors(), strict=True):
+            name = step.get_attr_name() if type(step) is GetAttrGuardAccessor else None
+            pending.append((child, manager, name))
         if _checks_keys(manager):
             pairs = manager.get_key_value_managers().values()
-            pending += [value for _, value in pairs if value is not None]
+            pending += [(value, manager, None) for _, value in pairs if value is not None]
 
 
 def _checks_keys(manager: Any) -> bool:

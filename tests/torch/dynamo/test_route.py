@@ -385,3 +385,21 @@ def test_a_weight_whose_data_is_replaced_gets_the_originals_gradient():
             prepare(module)(X).sum().backward()
         gradients.append((module.w.grad, module.w.data))
     assert_same(*gradients)
+
+
+def test_asking_for_an_attribute_compiles_once():
+    class Config:
+        gain = 2
+
+        def __getattribute__(self, name):
+            return super().__getattribute__(name)
+
+    def forward(self, x):
+        return x @ self.w.exp() * getattr(self.config, "gain", 1) * hasattr(self.config, "bias")
+
+    module = model(forward, w=weight(4, 4), config=Config())
+    module.config.bias = True
+    folded = fastfx.fold_constants(module)
+    for _ in range(3):
+        assert_same(folded(X), module(X))
+    assert folded._runner._dynamo.attempts == 1 and folded.report.folded
