@@ -84,6 +84,7 @@ def no_ops(g):
         lambda x: g.Expand(x, g.target(g.mostly(shape, [2, 1, 1, 1], [1]))),
         lambda x: g.Tile(x, g.mostly([1, 1, 1], [1, 2, 1])),
         lambda x: g.Pad(x, pads=g.mostly([0] * 6, [0, 0, 1, 0, 0, -1])),
+        lambda x: g.Pad(x, pads=[0] * 6, mode="reflect"),
         lambda x: g.Concat(x, axis=0),
         lambda x: g.Split(x, split=[shape[0]] if isinstance(shape[0], int) else None),
         g.choice([g.Sum, g.Max, g.Min, g.Mean]),
@@ -228,8 +229,10 @@ def concats(g):
 
     inner = g.Concat(part(), part(), axis=g.mostly(0, g.axis(0, 2), 1))
     x = g.Concat(*g.sample([inner, part(), part()], 3), axis=g.axis(0, 2))
-    if g.maybe(0.4):
+    if g.maybe(0.2):
         return cut(g, x, [g.mostly(0, 1)], 2)
+    if g.maybe(0.4):
+        return g.Slice(x, starts=[g.randrange(2)], ends=[g.mostly(2, 3)], axes=[0])
     indices = g.constant(g.choice([0, 1, 3, [2], [0, 1], [[1], [2]], -1]), "int64")
     return g.Gather(x, indices, axis=g.mostly(0, 1)) if g.maybe(0.7) else x
 
