@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 
 from fastfx.ir.node import Node
 from fastfx.onnx.dialect.dialect import FoldingDialect
@@ -19,8 +19,12 @@ from fastfx.passes.fold.plan import SIZE_LIMIT, FoldPlan
 TINY_VALUE = 64
 #: By default, larger ones are stored while the file has grown by no more than this.
 GROWTH = 3072
+# A fold stores no larger value beside the weights that it comes from.
+_LARGEST_COPY = 4096
 # About the least that a node takes in a file, beside its name and metadata.
 _NODE_BYTES = 32
+# About what the names and types of a rewrite's new values take.
+_DECLARATION_BYTES = 128
 _FIRST_IR_WITH_FREE_INITIALIZERS = 4  # Before it, each must also be an input of the main graph.
 _ANY_CONSTANT = 9  # Before this opset, a Constant holds only floats.
 
@@ -51,10 +55,29 @@ class ConstantFolder:
         self.has_repeats = False
         self._model, self._store, self._kept = model, store, kept
         self._size_limit, self._progress = size_limit, progress
+        self._reserved: set[Hashable] = set()
+        self._spare: int | None = None
+
+    def reserve(self, key: Hashable, size: int) -> bool:
+        """Tell whether the next run would store a new value that frees nothing, and count it in."""
+        if self._size_limit is not None:
+            return size <= min(self._size_limit, _LARGEST_COPY)
+        if size <= TINY_VALUE or key in self._reserved:
+            return True
+        if size > _LARGEST_COPY:
+            return False
+        if self._spare is None:  # Values of about this size are stored all together, or not at all.
+            waiting = sum(other for other in self.oversized.values() if other <= 2 * _LARGEST_COPY)
+            self._spare = self._room() - waiting
+        if size + _DECLARATION_BYTES > self._spare:
+            return False
+        self._spare -= size + _DECLARATION_BYTES
+        self._reserved.add(key)
+        return True
 
     def run(self) -> list[Node]:
         """Fold, and return the nodes that have become constants."""
-        self.has_repeats = False
+        self.has_repeats, self._reserved, self._spare = False, set(), None
         if self._size_limit is not None:
             return self._apply(self._plan(self._size_limit))
         # First what frees room or takes none. Then ever larger values, for as long as they fit.

@@ -35,6 +35,7 @@ class Pipeline:
     Attributes:
         skipped: Why nodes stay that might have folded, as a report lists them.
         kept: The nodes that no step may fold, merge or rewrite, each with its reason.
+        constants: Folds the constants, within the size budget.
     """
 
     def __init__(
@@ -52,7 +53,7 @@ class Pipeline:
         self.kept |= dict.fromkeys(_named_nodes(model, skip), SKIPPED)
         self._model, self._store, self._rewrite = model, store, rewrite
         report = progress and partial(progress, "folding")
-        self._constants = ConstantFolder(model, store, self.kept, size_limit, report)
+        self.constants = ConstantFolder(model, store, self.kept, size_limit, report)
 
     def run(self) -> None:
         """Fold, then rewrite and fold again until nothing changes."""
@@ -71,9 +72,9 @@ class Pipeline:
         inference, kept = Inference(self._model, self.stays), len(self.kept)
         self._fold_shapes(inference)
         self._merge()  # First, so that a weight that is transposed twice is stored once.
-        for node in self._constants.run():
+        for node in self.constants.run():
             inference.forget(node)
-        if self._constants.has_repeats:
+        if self.constants.has_repeats:
             self._merge()
         return inference if len(self.kept) == kept else Inference(self._model, self.stays)
 
@@ -95,13 +96,13 @@ class Pipeline:
 
     def _reasons(self, inference: Inference) -> Iterator[dict[str, str]]:
         model = self._model
-        for node in model.graph.nodes if self._constants.left else model.calls(*MEASURES):
+        for node in model.graph.nodes if self.constants.left else model.calls(*MEASURES):
             if type(node.target) is Operator and (entry := self._reason(node, inference)):
                 yield {"operator": node.target.label, "output": model.describe(node), **entry}
 
     def _reason(self, node: Node, inference: Inference) -> dict[str, str] | None:
-        if reason := self._constants.left.get(node.name):
-            size = self._constants.oversized.get(node)
+        if reason := self.constants.left.get(node.name):
+            size = self.constants.oversized.get(node)
             return {"reason": reason} | ({"option": f"--size-limit {size}"} if size else {})
         if node.target.standard not in MEASURES:
             return None

@@ -16,6 +16,7 @@ from fastfx.onnx.pipeline import Pipeline, Progress
 from fastfx.onnx.report import Outcome
 from fastfx.onnx.rules import no_ops
 from fastfx.onnx.rules.catalog import GRAPH_RULES, RULES
+from fastfx.onnx.rules.float16 import float16_nodes
 from fastfx.onnx.rules.language import OnnxLanguage
 from fastfx.onnx.shapes.inference import Inference
 from fastfx.rewrite import Rewriter, Rule
@@ -41,6 +42,7 @@ class Simplifier:
         # only then can a built-in rule take a part of it.
         cleanup = [rule for rule in built_in if rule in no_ops.RULES]
         self._stages = [own, cleanup, own, None] if own and built_in else [None]
+        self._exact = exact
         self._inexact = [rule.name for rule in own if exact and not rule.exact]
         self._graph_uses: Counter[str] = Counter()
         self._history: list[Counter[str]] = []  # the uses so far, after each round
@@ -68,7 +70,8 @@ class Simplifier:
     def _round(self, model: Model, inference: Inference) -> bool:
         if len(self._history) == MAX_ROUNDS:
             return False
-        language = OnnxLanguage(model, inference, self._pipeline.kept)
+        kept = self._pipeline.kept | (float16_nodes(model, inference) if self._exact else {})
+        language = OnnxLanguage(model, inference, kept, self._pipeline.constants.reserve)
         changed = False
         for rules in self._stages:
             changed |= self._rewriter.run(model.graph, language, only=rules)

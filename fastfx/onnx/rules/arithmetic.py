@@ -21,7 +21,9 @@ from fastfx.onnx.rules.reading import (
     root_call,
     rule,
     small_array,
+    static_size,
 )
+from fastfx.onnx.rules.storage import refuse_growth
 from fastfx.rewrite import ANY, NoMatch, Value, constant, either
 
 # A sum or a last term below this share of the first term is there for the sake of its rounding.
@@ -61,6 +63,7 @@ def constant_chain(op: Op, x: Value, a: Value, b: Value, inner: Value) -> Any:
             raise NoMatch("the constants cancel, as when they are there to round")
         elif parts[1].max(initial=0) < least:
             raise NoMatch("the first constant would absorb the second, which may be an epsilon")
+    refuse_growth(op, inner, static_size(both.shape) or 0, a, b)
     return getattr(op, second)(x, both)
 
 

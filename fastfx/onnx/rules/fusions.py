@@ -81,7 +81,7 @@ def _training_norm(op: Op, x: Any, scale: Any, bias: Any, epsilon: Any) -> Any:
 @rule(_training_norm, exact=False)
 def standardized_weight(op: Op, x: Value, scale: Value, bias: Value, epsilon: float) -> Any:
     """Training on a batch of one is InstanceNormalization, which folds. BiT's weights do that."""
-    if not static_size(x.shape) or x.rank < 3 or x.shape[0] != 1:
+    if x.shape is None or not static_size(x.shape) or len(x.shape) < 3 or x.shape[0] != 1:
         return None
     if not x.dtype == scale.dtype == bias.dtype == "float32":
         return None

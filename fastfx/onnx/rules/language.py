@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import difflib
 import operator
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from functools import cache, cached_property
 from operator import getitem
 from typing import Any, NamedTuple
@@ -58,15 +58,23 @@ class OnnxLanguage(Language):
 
     Args:
         kept: The nodes that must stay as they are, each with its reason.
+        reserve: Sets bytes of the size budget aside for a new constant, or returns false.
 
     Attributes:
-        wanted_merges: What a rule has asked to merge into each layer's weight.
+        wanted_merges: The merges of constants that rules have asked for, each with a call.
     """
 
-    def __init__(self, model: Model, inference: Inference, kept: Mapping[Node, str]) -> None:
+    def __init__(
+        self,
+        model: Model,
+        inference: Inference,
+        kept: Mapping[Node, str],
+        reserve: Callable[[Hashable, int], bool] = lambda key, size: False,
+    ) -> None:
         super().__init__(OnnxDialect(model, kept))
         self.model, self.inference, self._kept = model, inference, kept
-        self.wanted_merges: dict[Node, Hashable] = {}
+        self.reserve = reserve
+        self.wanted_merges: set[tuple[Node, Hashable]] = set()
         self._emitter = emitting.Emitter(model, inference)
         self._type = cache(InferredType.of)
         self._declaration = cache(lambda facts: facts.tensor_type().encode())

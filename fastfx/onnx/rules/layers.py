@@ -33,7 +33,7 @@ from fastfx.onnx.rules.reading import (
     rule,
     static_size,
 )
-from fastfx.onnx.rules.storage import refuse_second_copy
+from fastfx.onnx.rules.storage import refuse_growth, refuse_second_copy
 from fastfx.onnx.rules.transposes import permutation
 from fastfx.onnx.shapes import sizes
 from fastfx.rewrite import ANY, NoMatch, Value, constant, either
@@ -199,7 +199,7 @@ def merge_batch_norm(
     op: Op, result: Value, b: Value | None, moved: Value | None, statistics: list[Value]
 ) -> Any:
     """A view or a Transpose may lie between the two, to put the channels second."""
-    norm, move = root_call(op), moved and producer(op, moved)
+    norm, move = root_call(op), None if moved is None else producer(op, moved)
     if norm.get("training_mode") or norm.get("spatial") == 0 or not op.root.node.target.single:
         return None
     if len(statistics) != 4 or not all(v is not None and v.is_constant for v in statistics):
@@ -239,6 +239,8 @@ def merge_scale(op: Op, result: Value, b: Value | None, c: Value) -> Any:
         return None
     precision.refuse_before_step(op)
     refuse_second_copy(op, result, layer.weight, c)
+    if b is not None:
+        refuse_growth(op, result, layer.channels, b, c)
     by, scale, offset = op_type_of(op.root.node), layer.vector(op, c), layer.offset(op)
     bias = None if offset is None else getattr(op, by)(offset, scale)
     return layer.rebuild(op, layer.scaled_weight(op, scale, by), bias)
@@ -254,6 +256,7 @@ def merge_shift(op: Op, result: Value, b: Value | None, c: Value) -> Any:
     if layer is None or not layer.is_per_channel(c, layer.trailing):
         return None
     precision.refuse_before_step(op)
+    refuse_growth(op, result, layer.channels, b, c)
     shift, offset = layer.vector(op, c), layer.offset(op)
     if op_type_of(op.root.node) == "Sub":
         shift = op.Neg(shift)
@@ -272,7 +275,7 @@ def merge_input_scale(op: Op, x: Value, c: Value, scaled: Value) -> Any:
         return None
     groups, (filters, width, *_) = layer.call.get("group"), layer.dims
     channels = (groups * width, *[1] * layer.trailing)
-    if x.rank != layer.rank or x.shape[1] != channels[0]:
+    if x.shape is None or x.rank != layer.rank or x.shape[1] != channels[0]:
         return None
     if not broadcasts_into(c.shape, (1, *channels)) or not is_moderate(c):
         return None

@@ -247,7 +247,7 @@ def test_gemm_is_not_used_where_it_would_add_reshapes():
 
 
 def test_merged_weights_are_never_whole_in_memory(tmp_path):
-    model, feeds = conv_norm(channels=600)
+    model, feeds = conv_norm(channels=1000)
     onnx.save(model, path := tmp_path / "model.onnx")
     simplify_file(path, tmp_path / "out.onnx", dry_run=True)  # This imports all that is needed.
     tracemalloc.start()
@@ -319,3 +319,45 @@ def test_an_expanded_norm_does_not_keep_its_neighbours_from_gemm():
     model = parse(text, w=normal(4, 4), b=normal(1, 1, 4), last=np.array([-1]))
     result, _ = checked(model, {"h0": normal(2, 3, 4)})
     assert operators(result)["Gemm"] == 3
+
+
+@pytest.mark.parametrize("channels", [2, 8, 24, 64])
+@pytest.mark.parametrize(
+    "step",
+    [
+        "c{n} = Conv(h{n}, shared) t{n} = Mul(c{n}, s{n})",
+        "c{n} = Conv(h{n}, w{n}, bias) t{n} = Mul(c{n}, s{n})",
+        "c{n} = Conv(h{n}, w{n}) t{n} = Add(c{n}, s{n})",
+        "c{n} = Mul(h{n}, shared) t{n} = Mul(c{n}, s{n})",
+    ],
+)
+def test_small_shared_constants_are_merged_as_far_as_the_fold_stores_them(step, channels):
+    text = " ".join(step.format(n=n) + f" h{n + 1} = Tanh(t{n})" for n in range(12))
+    weight = normal(channels, channels, 1) / channels
+    arrays = {"shared": weight, "bias": normal(channels)}
+    for n in range(12):
+        arrays |= {f"w{n}": weight + n / 64, f"s{n}": np.float32(0.5 + n / 64)}
+    used = {name: array for name, array in arrays.items() if name in re.findall(r"\w+", text)}
+    header = f"g (float[n, {channels}, 1] h0) => (float[n, {channels}, 1] h12)"
+    model = parse(f"{header} {{ {text} }}", **used)
+    result, report = checked(model, {"h0": normal(channels, channels, 1)}, tolerance=1e-4)
+    stored = {tensor.name for tensor in result.graph.initializer}
+    assert not [node for node in result.graph.node if stored >= {*node.input}]
+    assert len(kinds(result)) == 24 + len(report.declined)
+    assert channels > 2 or not report.declined
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "a = Mul(x, x) b = Identity(a) c = Neg(b) d = Neg(c) y = Div(d, x)",
+        "a = Mul(x, x) b = Transpose(a) c = Transpose(b) d = Transpose(c) y = Sin(d)",
+        "a = Sin(x) b = Transpose(a) c = Exp(b) s = Shape(b) y = Reshape(c, s)",
+        "a = Sin(x) b = Cast<to = 1>(a) c = Cast<to = 10>(b) y = Exp(c)",
+    ],
+)
+def test_exact_keeps_the_nodes_by_which_a_runtime_rounds_float16(text):
+    model = parse(f"g (float16[n, n] x) => (float16[n, n] y) {{ {text} }}")
+    result, _ = checked(model, {"x": normal(20, 20, dtype="float16")}, tolerance=0, exact=True)
+    assert kinds(result) == kinds(model)
+    assert len(kinds(simplify(model))) < len(kinds(model))
