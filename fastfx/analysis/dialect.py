@@ -102,6 +102,10 @@ class Dialect:
         """Return the nodes that something outside the graph refers to, and that must stay."""
         return ()
 
+    def needs_distinct_inputs(self, target: Any) -> bool:
+        """Tell whether the inputs of a target's calls must not come to share memory."""
+        return False
+
     def is_array(self, node: Any) -> bool:
         """Tell whether a placeholder is known to be one array, and so no list that holds others.
 

@@ -12,7 +12,7 @@ from fastfx.rewrite import Language, Rewriter, RewriteReport, Rule
 from fastfx.rewrite.rule import as_rules
 
 # By name, so that a framework is imported only once a graph needs it.
-_TORCH_LANGUAGE = "fastfx.torch.rules.indexing:IndexingLanguage"
+_TORCH_LANGUAGE = "fastfx.torch.rules.language:TorchLanguage"
 _TORCH_BODIES = "fastfx.torch.rules.bodies:Bodies"
 _NUMPY_LANGUAGE = "fastfx.numpy.language:NumpyLanguage"
 

@@ -5,7 +5,7 @@ from cpython.exc cimport PyErr_CheckSignals
 
 from fastfx.ir.flow cimport Flow, prefetch_arguments
 from fastfx.ir.ints cimport Ints
-from fastfx.ir.layout cimport OUTPUT
+from fastfx.ir.layout cimport CALL_FUNCTION, OUTPUT
 from fastfx.analysis.comparison cimport Numbers, hash_arguments, same_arguments
 from fastfx.passes.edits cimport erase_nodes, replace_inputs
 from fastfx.analysis.effects cimport IMPURE, JOINS, SETS_MODE, UNKNOWN, WRITES, Effects
@@ -22,8 +22,8 @@ def eliminate_common_subexpressions(subject, *, pure=(), dialect=None):
     """Merge pure nodes that compute the same value, and tell whether there were any.
 
     Nodes are not merged across a write to what they read, a change of mode or an unknown call,
-    nor if either result is written, nor if the caller gets both, or in PyTorch either. `pure` lists
-    targets that the user vouches for.
+    nor if either result is written, nor if the caller gets both, or in PyTorch either, nor if both
+    are operands of control flow. `pure` lists targets that the user vouches for.
     """
     work = Subject(subject, dialect, pure)
     cdef Numbering numbering = Numbering(AliasSets(Effects(work.graph, work.dialect, pure)))
@@ -43,7 +43,7 @@ cdef class Numbering:
     cdef Numbers numbers
     cdef Ints originals  # by position
     cdef Py_ssize_t repeats
-    cdef Ints hashes, returned  # by position
+    cdef Ints hashes, returned, operands  # by position
     cdef Ints table  # positions, by open addressing on their hashes
     # The positions of the latest events that make earlier results unusable.
     cdef Ints latest_write  # by group
@@ -57,7 +57,7 @@ cdef class Numbering:
         self.storage, self.flow = storage, storage.flow
         self.numbers = Numbers(self.flow)
         self.originals, self.hashes = self.numbers.of, Ints(size)
-        self.returned = returned_results(storage)
+        self.returned, self.operands = returned_results(storage), distinct_operands(storage)
         self.table, self.latest_write = Ints(room, -1), Ints(storage.groups.size, -1)
         self.latest_barrier = self.latest_source_write = self.latest_outside_write = -1
         for i in range(size):
@@ -96,8 +96,9 @@ cdef class Numbering:
             if self.hashes.at[earlier] == self.hashes.at[i] and self.same_call(earlier, i):
                 if self.is_stale(earlier, i):
                     break
-                if not (self.returned.at[earlier] and self.returned.at[i]):
+                if not (both(self.returned, earlier, i) or both(self.operands, earlier, i)):
                     self.returned.at[earlier] |= self.returned.at[i]
+                    self.operands.at[earlier] |= self.operands.at[i]
                     self.originals.at[i] = earlier
                     self.repeats += 1
                 return 0
@@ -128,6 +129,29 @@ cdef class Numbering:
     cdef bint same_call(self, Py_ssize_t i, Py_ssize_t j) except -1:
         cdef Ints kinds = self.storage.effects.kinds
         return kinds.at[i] == kinds.at[j] and same_arguments(self.numbers, i, self.numbers, j)
+
+
+cdef inline bint both(Ints marks, Py_ssize_t first, Py_ssize_t second) noexcept:
+    return marks.at[first] and marks.at[second]
+
+
+cdef Ints distinct_operands(AliasSets storage):
+    """Mark the nodes whose memory may reach a call whose inputs must not share any."""
+    cdef Flow flow = storage.flow
+    cdef Ints marks = Ints(flow.size), needs = Ints(len(storage.effects.kind_rules), -1)
+    cdef Py_ssize_t i, k, kind
+    for i in reversed(range(flow.size)):
+        if flow.ops[i] == CALL_FUNCTION:
+            kind = storage.effects.kinds.at[i]
+            if needs.at[kind] < 0:
+                needs.at[kind] = storage.effects.dialect.needs_distinct_inputs(flow.targets[i])
+            if needs.at[kind]:
+                for k in range(flow.input_start[i], flow.input_start[i + 1]):
+                    marks.at[flow.inputs[k]] = True
+        if marks.at[i]:
+            for k in range(storage.alias_start.at[i], storage.alias_start.at[i + 1]):
+                marks.at[storage.aliased.at[k]] = True
+    return marks
 
 
 cdef Ints returned_results(AliasSets storage):

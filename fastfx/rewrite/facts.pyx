@@ -275,6 +275,16 @@ cdef class Facts:
         return 0
 
 
+def survey(graph, language):
+    """Return the nodes that rules take to be constant, and those that run under a mode."""
+    cdef Facts facts = Facts(graph, language)
+    cdef Py_ssize_t slot
+    return (
+        {node for slot, node in enumerate(facts.nodes) if facts.marks.at[slot] & IS_CONSTANT},
+        {node for slot, node in enumerate(facts.nodes) if facts.flags.at[slot] & IN_REGION},
+    )
+
+
 cdef int note_input(Host host, sources, source) except -1:
     (<list>sources).append(source)
     return 0

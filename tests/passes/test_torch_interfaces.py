@@ -126,3 +126,16 @@ def test_a_graphs_own_dead_code_elimination_keeps_writes():
     graph = fastfx.from_fx(torch.fx.symbolic_trace(forward).graph)
     assert graph.eliminate_dead_code() is True
     assert [node.name for node in graph.nodes] == ["x", "add_", "neg", "output"]
+
+
+def test_the_operands_of_a_cond_stay_apart():
+    class Choosing(torch.nn.Module):
+        def forward(self, x):
+            operands = x.sin(), x.sin().t()
+            chosen = torch.cond(x.sum() > 0, lambda a, b: a + b, lambda a, b: a - b, operands)
+            return chosen + x.cos() * x.cos()
+
+    x = torch.rand(3, 3)
+    program = torch.export.export(Choosing(), (x,))
+    assert passes.eliminate_common_subexpressions(program)
+    assert torch.equal(program.run_decompositions().module()(x), Choosing()(x))

@@ -155,6 +155,10 @@ class TorchDialect(Dialect):
     def memory_of(self, held: Iterable[Tensor]) -> set[Hashable]:
         return {key for tensor in held for key in self.memory_keys(tensor)}
 
+    def needs_distinct_inputs(self, target: Any) -> bool:
+        """PyTorch cannot trace control flow whose operands share memory. A region may have such."""
+        return isinstance(target, HigherOrderOperator) and not target.name().startswith("wrap")
+
     def _noting_unknown(self, effect: Effect, target: Any, code: Any) -> Effect:
         if effect.unknown:
             self._unknown_code.append((target, code))
@@ -186,7 +190,7 @@ class TorchDialect(Dialect):
             return UNKNOWN
         self.rely_on_module(module)
         inner = copy.copy(self)
-        inner.root, inner._attributes = module, {}
+        inner.set_root(module)
         effect = summarize(module.graph, inner, self.pure)
         if type(module.graph._codegen).__name__ == "CodeGen":
             return effect
@@ -209,7 +213,7 @@ class TorchDialect(Dialect):
         return replace(
             effect,
             # A loop that never runs returns what it was given.
-            aliases=ALL if effect.aliases or name in ("while_loop", "scan") else (),
+            aliases=ALL if effect.aliases else {"while_loop": (2,), "scan": (1,)}.get(name, ()),
             writes=ALL if effect.writes or effect.writes_state else (),
             writes_state=False,
             container=True,
@@ -223,6 +227,10 @@ class TorchDialect(Dialect):
         if self.lifted and node in self.lifted:
             return self.lifted[node]
         return self.attribute(node.target)
+
+    def set_root(self, root: Any) -> None:
+        """Read from another root from now on, or afresh from one that has changed."""
+        self.root, self._attributes = root, {}
 
     def follow(self, copies: Mapping[Any, Any]) -> None:
         """Answer from now on for a copy of the graph, given the copy of each node."""

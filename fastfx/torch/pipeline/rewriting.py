@@ -14,7 +14,6 @@ from fastfx.torch.dialect.dialect import TorchDialect
 from fastfx.torch.pipeline.working import WorkingGraph
 from fastfx.torch.rules.bodies import Bodies
 from fastfx.torch.rules.checks import remove_idle_detaches, remove_redundant_checks
-from fastfx.torch.rules.indexing import IndexingLanguage
 from fastfx.torch.rules.language import TorchLanguage, sources_of
 
 
@@ -36,7 +35,7 @@ class RuleStep:
             "weights_change": weights_change,
             "unfoldable": unfoldable,
         }
-        self._language = IndexingLanguage(work.dialect, work.graph, **settings)
+        self._language = TorchLanguage(work.dialect, work.graph, **settings)
         self._bodies = Bodies(originals=work.originals, **settings)
         # The backend owns its module and may run the unfolded graph on it. So there a body is
         # replaced in place, and keeps its parameters.
@@ -81,8 +80,7 @@ class RuleStep:
 
 def _replace_in_copy(dialect: TorchDialect, target: str, body: nn.Module) -> None:
     """Set a submodule, having copied the root and each module on the way, which are the user's."""
-    dialect.root = _with_submodule(dialect.root, target.split("."), body)
-    dialect._attributes = {}
+    dialect.set_root(_with_submodule(dialect.root, target.split("."), body))
 
 
 def _with_submodule(owner: Any, path: list[str], module: nn.Module) -> Any:

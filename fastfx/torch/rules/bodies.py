@@ -6,22 +6,21 @@ other calls and other modules may share it.
 
 from __future__ import annotations
 
-import operator
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from itertools import count
 from typing import Any
 
 from torch import Tensor, fx, nn
 
-from fastfx.rewrite import Rewriter, Rule
+from fastfx.rewrite import Rewriter
+from fastfx.rewrite.facts import survey
 from fastfx.torch.dialect.dialect import COMPUTED, TorchDialect, runs_its_graph
 from fastfx.torch.dialect.effects.modules import is_intercepted
 from fastfx.torch.fx.building import graph_module
 from fastfx.torch.fx.convert import from_fx, to_fx
 from fastfx.torch.fx.recompile import refresh
 from fastfx.torch.rules import control_flow, layouts
-from fastfx.torch.rules.indexing import IndexingLanguage
 from fastfx.torch.rules.language import TorchLanguage, sources_of
 from fastfx.torch.rules.operators import name_of
 from fastfx.torch.rules.rounding import reaches_step, rounds_operands
@@ -47,7 +46,7 @@ class _BodyDialect(TorchDialect):
         return [node for node in self._weights if not self.input_obstacle(node)]
 
 
-class _BodyLanguage(IndexingLanguage):
+class _BodyLanguage(TorchLanguage):
     """A body may not return its input, so dropout counts as the copy that PyTorch traces."""
 
     #: Whether the caller rounds or compares a result.
@@ -64,7 +63,7 @@ def replace_submodule(dialect: TorchDialect, target: str, module: nn.Module) -> 
     """Set a submodule of a dialect's root, in place."""
     path, _, name = target.rpartition(".")
     setattr(dialect.attribute(path) if path else dialect.root, name, module)
-    dialect._attributes = {}
+    dialect.set_root(dialect.root)
 
 
 @dataclass
@@ -96,9 +95,12 @@ class Bodies:
         known: dict[Any, bool] = {}
         calls = control_flow.control_flow_in(graph) + regions * control_flow.regions_in(graph)
         calls = [call for call in calls if not (self.skip and self.skip(call))]
-        constant = _constness(language, {call: call.all_input_nodes for call in calls})
+        if not calls:
+            return False
+        constant, under_mode = survey(graph, language)
         changed = False
-        for call, weights in constant.items():
+        for call in (call for call in calls if call not in under_mode):
+            weights = constant.intersection(call.all_input_nodes)
             bodies = control_flow.bodies_of(call, language)
             if bodies and all(_was_traced_for(call, body, language) for body in bodies.values()):
                 is_rounded = reaches_step(call, language, known) or (
@@ -170,36 +172,6 @@ class Bodies:
         )
 
 
-def _constness(language: TorchLanguage, asked: Mapping[Any, Iterable[Any]]) -> dict[Any, set[Any]]:
-    """Return which of some values the rewriter takes to be constant, at each of some nodes.
-
-    A node at which no rule may apply, as under autocast, is left out. The rewriter tells only
-    rules, so each value gets a use for a rule to match.
-    """
-    graph = language.graph
-    probes: dict[Any, Any] = {}
-    found: dict[Any, set[Any]] = {}
-
-    def note(op: Any, x: Any) -> bool:
-        if (node := probes.get(op.root.node)) is not None:
-            found.setdefault(node, set()).update([x.node] if x.is_constant else [])
-        return False
-
-    for node, values in asked.items():
-        with graph.inserting_before(node):
-            for value in values:
-                probe = graph.call_function(operator.pos, (value,))
-                probes |= {probe: node, graph.call_function(operator.pos, (probe,)): None}
-    try:
-        if probes:
-            rule = Rule(lambda op, x: op[operator.pos](x), lambda x: x, note, shared=True)
-            Rewriter([rule]).run(graph, TorchLanguage(language.dialect, graph))
-    finally:
-        for probe in reversed(probes):
-            graph.erase_node(probe)
-    return found
-
-
 def _was_traced_for(call: Any, body: fx.GraphModule, outer: TorchLanguage) -> bool:
     """Tell whether a body is only its graph, and has the types of this call's operands."""
     inputs, operands = body.graph.find_nodes(op="placeholder"), control_flow.operands_of(call)
@@ -233,8 +205,8 @@ def _hoist(
 
     Each of the call's `graphs` gets the new placeholders.
     """
-    graph, output = inner.graph, inner.graph.output_node()
-    constant = _constness(inner, {output: added}).get(output, set())
+    graph = inner.graph
+    constant = survey(graph, inner)[0].intersection(added)
     used = [node for node in added if node in constant and not constant.issuperset(node.users)]
     moving = [node for node in used if _can_move(node, inner)]
     sources = {source for node in moving for source in sources_of(node)}

@@ -22,6 +22,7 @@ from fastfx.torch.dialect.effects.operators import dispatcher_operator
 from fastfx.torch.rules import operators
 from fastfx.torch.rules.checks import is_proved
 from fastfx.torch.rules.examples import Examples
+from fastfx.torch.rules.indexing import index_calls
 from fastfx.torch.rules.layouts import have_same_strides, strides_matter
 from fastfx.torch.rules.modules import RANKS, modules_as_operators
 from fastfx.torch.rules.operators import PYTHON_OPERATORS, aten, name_of
@@ -179,6 +180,12 @@ class TorchLanguage(Language):
 
     def emit(self, name: Any, args: tuple[Any, ...], kwargs: dict[str, Any], root: Any) -> Any:
         kwargs.pop("_outputs", None)
+        is_index = name is operator.getitem and self.examples.key == "val"
+        if is_index and (indexed := self.type_of(node := args[0])) is not None:
+            # A program has `getitem` only for lists of results.
+            for step, *arguments in index_calls(args[1], indexed.dim()):
+                node = self.emit(step, (node, *arguments), {}, root)
+            return node
         args, kwargs = map_aggregate((args, kwargs), lambda leaf: self._operand(leaf, root))
         target = self._find_operator(name)
         if name in PYTHON_OPERATORS and not any(map(self.examples.is_tensor, args)):

@@ -201,3 +201,16 @@ def test_no_merge_in_a_body_whose_result_is_compared():
 
     report = fastfx.simplify(torch.export.export(model(forward), (X,))).report.rules
     assert report.declined.keys() == {"true_graph_0.mul_1", "while_loop_body_graph_0.mul_1"}
+
+
+def test_a_merge_in_a_loop_whose_result_is_returned():
+    def forward(self, x):
+        def step(i, y):
+            return i + 1, self.norm(self.linear(y))
+
+        return while_loop(lambda i, y: i < 2, step, (torch.tensor(0), x))[1]
+
+    original = layers(forward)
+    simplified = fastfx.simplify(torch.export.export(original, (X,)))
+    assert simplified.report.rules.uses["batch_norm_after"] == 1
+    torch.testing.assert_close(simplified.module()(X), original(X))
