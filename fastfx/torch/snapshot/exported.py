@@ -13,6 +13,7 @@ from unittest import mock
 
 import torch
 from torch import Tensor, fx, nn
+from torch._subclasses import FakeTensor
 from torch.export import ExportedProgram
 from torch.fx.experimental import _config as shape_config
 from torch.utils import _pytree as pytree
@@ -57,6 +58,11 @@ def export_module(
 
     _rename_weights(program)
     unlifted = program.module(check_guards=False)
+    if any(isinstance(tensor, FakeTensor) for tensor in tensors_in(unlifted)):
+        raise FastfxError(
+            f"this {type(model).__name__} cannot be frozen, because torch.export kept no values "
+            "for one of its tensors: use fastfx.fold_constants"
+        )
     graph = unlifted.graph
     for node in reversed(graph.find_nodes(op="placeholder")):
         if (first := next(iter(graph.nodes))) is not node:

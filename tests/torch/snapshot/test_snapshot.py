@@ -7,6 +7,7 @@ import threading
 import pytest
 import torch
 from torch import nn
+from torch._subclasses import FakeTensorMode
 from torch.export import Dim
 from torch.nn.utils import prune
 
@@ -232,3 +233,11 @@ def test_an_input_may_have_other_strides_than_its_example(fold):
     module = build(lambda self, x: (x * self.w.exp()).contiguous().view(-1).sin())
     assert_same(fold(module, (X,))(X.t()), module(X.t()))
     assert "contiguous" not in vars(torch.Tensor)
+
+
+def test_a_tensor_without_values_is_named():
+    with FakeTensorMode():
+        module = nn.Linear(4, 4)
+        x = torch.ones(2, 4)
+    with pytest.raises(fastfx.FastfxError, match="no values"):
+        fastfx.freeze(module, (x,))
