@@ -16,6 +16,7 @@ from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 from unittest import mock
 
+import torch
 from torch import Tensor, nn
 from torch._C._dynamo.guards import GetAttrGuardAccessor
 from torch._dynamo import convert_frame
@@ -31,6 +32,7 @@ _NAMESPACE = re.compile(r"^[GL]$|__(dict|globals|builtins_dict_*\d*)(__|'\])$")
 # It would ignore the state of a `random.Random`, and the `maxlen` of a deque.
 _FOLLOWED = words("""builtins types typing abc enum functools collections dataclasses contextlib
     contextvars _contextvars inspect logging numbers os pathlib re weakref""")
+_UNGUARDED = words("is_leaf grad_fn _base retains_grad output_nr untyped_storage")
 
 
 @contextmanager
@@ -76,6 +78,9 @@ class FrameGuards:
                 return f"it uses a {kind.__name__}, whose state Dynamo may not follow"
         if any("move_to_end" in code.co_names for code in self._traced):
             return "it reorders an OrderedDict, which Dynamo does not follow"
+        for code in self._traced:
+            if (asked := _UNGUARDED.intersection(code.co_names)) and not _is_in_torch(code):
+                return f"it reads {min(asked)}, which Dynamo takes never to change for a tensor"
         for function in self._functions:
             if type(function) is not FunctionType:
                 return f"it calls {function.__name__}, whose cache a graph would bypass"
@@ -139,6 +144,10 @@ def _hold_function(assumptions: Assumptions, function: FunctionType) -> None:
 
 def _is_torchs(function: Any) -> bool:
     return package_of(function.__module__) == "torch"
+
+
+def _is_in_torch(code: CodeType) -> bool:
+    return code.co_filename.startswith(os.path.join(torch.__path__[0], ""))
 
 
 def _global_names(code: CodeType) -> set[str]:

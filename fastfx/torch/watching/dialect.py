@@ -12,6 +12,7 @@ from torch.fx._lazy_graph_module import _LazyGraphModule
 from fastfx.passes.fold.plan import FoldPlan
 from fastfx.torch.dialect import tensors
 from fastfx.torch.dialect.dialect import GRAPH_MODULES, TorchDialect, has_generated_forward
+from fastfx.torch.dialect.effects.modules import functions_called_by
 from fastfx.torch.dialect.settings import computing_constants
 from fastfx.torch.fx.modules import HOOKS
 from fastfx.torch.watching.assumptions import Assumptions
@@ -43,6 +44,7 @@ class WatchingDialect(LiveDialect):
         super().__init__(root, trust_versions=trust_versions)
         self.guard = guard
         self._stamps: dict[int, Stamp] = {}
+        self._classes: set[type] = set()
 
     def read(self, holder: dict[str, Any], name: str) -> Any:
         self.guard.hold(holder, name)
@@ -58,7 +60,7 @@ class WatchingDialect(LiveDialect):
         if isinstance(module, GRAPH_MODULES):
             hold_forward(self.guard, module)
         else:
-            self.guard.hold_class(type(module))
+            self._rely_on_class(type(module))
         self.guard.hold_all(vars(module))
         if isinstance(module, nn.Module):
             self.guard.hold_attribute(module, "__class__")
@@ -66,6 +68,13 @@ class WatchingDialect(LiveDialect):
                 self.guard.hold_all(vars(module)[name])
             for child in module.children():
                 self.rely_on_module(child)
+
+    def _rely_on_class(self, kind: type) -> None:
+        if kind not in self._classes:
+            self._classes.add(kind)
+            self.guard.hold_class(kind)
+            for home, name in functions_called_by(kind):
+                self.guard.hold(vars(home), name)
 
     def load(self, node: Any) -> Any:
         value = self.source(node)

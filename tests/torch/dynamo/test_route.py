@@ -403,3 +403,14 @@ def test_asking_for_an_attribute_compiles_once():
     for _ in range(3):
         assert_same(folded(X), module(X))
     assert folded._runner._dynamo.attempts == 1 and folded.report.folded
+
+
+@pytest.mark.parametrize("ask", [lambda x: x.is_leaf, lambda x: x._base is None])
+def test_questions_about_a_tensors_origin_are_asked_on_each_call(ask):
+    module = model(lambda self, x: self.last(x) + ask(x), last=Checked())
+    folded, leaf = fastfx.fold_constants(module), X.clone().requires_grad_()
+    with torch.enable_grad():
+        inputs = [leaf, leaf.view(4, 4)]
+    for x in inputs:
+        assert_same(folded(x), module(x))
+    assert folded.report.folded

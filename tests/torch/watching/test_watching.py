@@ -187,3 +187,15 @@ def test_a_patch_of_a_graph_modules_generated_class(nested):
     assert "mm" not in operators_run(folded, X)
     type(patched).forward = lambda self, x: x * 7
     assert_same((folded(X), fastfx.fold_constants(module)(X)), (module(X), module(X)))
+
+
+@torch.no_grad()
+def test_a_patch_of_the_function_behind_a_stock_module(monkeypatch):
+    module = model(lambda m, x: x + m.layer(m.w), layer=nn.Linear(4, 4), w=weight(4, 4))
+    folded, gains = fastfx.fold_constants(module), [1]
+    assert folded.report.folded
+    monkeypatch.setattr(nn.functional, "linear", lambda x, w, b: x * gains[0])
+    for gains[0] in (2, 3):
+        assert_same(folded(X), module(X))
+    monkeypatch.setattr(nn.functional, "linear", torch.addcmul)
+    assert_same(folded(X), module(X))

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from functools import reduce
+from functools import lru_cache, reduce
+from types import FunctionType
 from typing import Any
 
+import torch
 from torch import nn
 from torch.nn import functional
 from torch.nn.modules.batchnorm import _NormBase
@@ -15,7 +17,7 @@ from torch.nn.modules.lazy import LazyModuleMixin
 from fastfx.analysis.dialect import CHECK, PURE, RANDOM, UNKNOWN, Effect
 from fastfx.torch.dialect.effects.operators import GRAD_MODE_BOUND
 from fastfx.torch.dialect.effects.specs import on_input, union
-from fastfx.torch.fx.modules import is_input_check, is_intercepted, is_patched
+from fastfx.torch.fx.modules import is_input_check, is_intercepted, is_patched, package_of
 
 _UPDATES_STATE = Effect(writes_state=True)
 _SEVERAL = Effect(container=True)
@@ -27,7 +29,32 @@ _STOCK_ACTIVATIONS = (functional.relu, functional.gelu)
 
 def _is_stock(module: nn.Module) -> bool:
     """Tell whether a module's class is one of torch.nn's, unpatched, and no subclass of one."""
-    return type(module).__module__.startswith("torch.nn.modules.") and not is_patched(type(module))
+    kind = type(module)
+    if not kind.__module__.startswith("torch.nn.modules.") or is_patched(kind):
+        return False
+    return all(_is_torchs(vars(home).get(name)) for home, name in functions_called_by(kind))
+
+
+def _is_torchs(function: Any) -> bool:
+    if type(function) is FunctionType:  # A wrapper may have taken the `__module__` of PyTorch's.
+        return package_of(function.__globals__.get("__name__")) == "torch"
+    return package_of(getattr(function, "__module__", None)) == "torch"
+
+
+def functions_called_by(kind: Any) -> list[tuple[Any, str]]:
+    """Return the functions of `torch` and `functional` that a stock module's call names."""
+    return _functions_called_by(kind, getattr(kind, "forward", None))
+
+
+@lru_cache(maxsize=256)
+def _functions_called_by(kind: Any, _forward: Any) -> list[tuple[Any, str]]:
+    names, pending = set(), ["forward"]
+    while pending:
+        code = getattr(getattr(kind, pending.pop(), None), "__code__", None)
+        found = set(code.co_names if code else ()) - names
+        names, pending = names | found, [*pending, *found]
+    homes = [(home, name) for home in (torch, functional) for name in names]
+    return [(home, name) for home, name in homes if callable(vars(home).get(name))]
 
 
 def stock_effect(module: nn.Module) -> Effect:
