@@ -140,19 +140,19 @@ class _FoldedGraph(FoldedModel):
     graph, report = property(FoldedModel.fold_graph), property(FoldedModel.fold_report)
 
 
-class _Forward:
-    """`FoldedModel.forward` with the original's signature, which PyTorch's tracers read.
+def _forward_like(original: type[nn.Module]) -> Any:
+    """Return `FoldedModel.forward` with the original's signature, which PyTorch's tracers read."""
+    return functools.update_wrapper(FunctionType(_FORWARD_CODE, globals()), original.forward)
 
-    The signature is fetched on first use, because a GraphModule may compile its code to give it.
-    """
+
+class _LazyForward:
+    """Calls `_forward_like` on first use, for a GraphModule that has yet to compile its code."""
 
     def __init__(self, original: type[nn.Module]) -> None:
         self._original = original
 
     def __get__(self, instance: Any, owner: type) -> Any:
-        forward = FunctionType(_FORWARD_CODE, globals())
-        functools.update_wrapper(forward, self._original.forward)
-        owner.forward = forward  # type: ignore[attr-defined]
+        owner.forward = forward = _forward_like(self._original)  # type: ignore[attr-defined]
         return forward if instance is None else forward.__get__(instance)
 
 
@@ -211,7 +211,9 @@ def _class_for(original: type) -> type:
     if not issubclass(original, nn.Module):
         return _FoldedGraph
     bases: tuple[type, ...] = (FoldedModule,)
-    members: dict[str, Any] = {"forward": _Forward(original), "__module__": __name__}
+    is_ready = type(inspect.getattr_static(original, "forward")) is FunctionType
+    forward = _forward_like(original) if is_ready else _LazyForward(original)
+    members: dict[str, Any] = {"forward": forward, "__module__": __name__}
     members["__slots__"] = ("_hook_check", "_runner")
     if not issubclass(original, fx.GraphModule):
         bases += (original,)

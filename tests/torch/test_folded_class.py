@@ -99,3 +99,9 @@ def test_hooks_and_patches_apply_also_while_calls_run_the_original(calls, monkey
     assert_same(folded(X), X + 1)
     type(module)._call_impl = lambda self, x: x + 3
     assert_same(folded(X), X + 3)
+
+
+def test_a_folded_graph_module_is_compiled_before_its_first_call():
+    module = torch.fx.symbolic_trace(Squared())
+    parent = nn.Sequential(fastfx.fold_constants(module))
+    assert_same(torch.compile(parent, backend="eager", fullgraph=True)(X), module(X))

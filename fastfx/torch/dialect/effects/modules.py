@@ -48,7 +48,8 @@ def functions_called_by(kind: Any) -> list[tuple[Any, str]]:
 
 @lru_cache(maxsize=256)
 def _functions_called_by(kind: Any, _forward: Any) -> list[tuple[Any, str]]:
-    names, pending = set(), ["forward"]
+    names: set[str] = set()
+    pending = ["forward"]
     while pending:
         code = getattr(getattr(kind, pending.pop(), None), "__code__", None)
         found = set(code.co_names if code else ()) - names
