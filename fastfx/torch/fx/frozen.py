@@ -18,11 +18,16 @@ class FrozenModule(fx.GraphModule):
     """A GraphModule whose copies and pickles do exactly what it does, however often they are made.
 
     A pickle needs only PyTorch: where fastfx is not imported, it gives a plain GraphModule.
+    PyTorch would pickle that by tracing its source, so it refuses where that could change it.
     """
 
     def __reduce__(self) -> tuple[Any, ...]:
         plain, arguments, state = exact_reduction(self)
         package = Call(Call(pkgutil.resolve_name, ("sys:modules.get",)), ("fastfx",))
+        if not _survives_tracing(self):
+            # Pickle cannot find this class, and names it in its error. Copies keep `meta`.
+            refusal = Call(type, ("import_fastfx_before_loading_to_save_this_again", (), {}))
+            state = {**state, "meta": {"saved_by": Call(getattr, (package, "__name__", refusal))}}
         return Call(getattr, (package, "_FrozenModule", plain)), arguments, state
 
     def __copy__(self) -> FrozenModule:
@@ -49,6 +54,22 @@ class FrozenModule(fx.GraphModule):
             if name.startswith(CONSTANT_PREFIX) and value is not None and not keep_vars:
                 dense = value.detach().clone(memory_format=torch.contiguous_format)
                 destination[prefix + name] = dense
+
+
+def _survives_tracing(module: fx.GraphModule) -> bool:
+    """Tell whether torch.fx would record each call in a module's source as it is written."""
+    parameters = dict(module.named_parameters(remove_duplicate=False))
+    proxies: set[fx.Node] = set()
+    for node in module.graph.nodes:
+        if node.op.startswith("call"):
+            is_augmented = getattr(node.target, "__name__", None) in fx.graph.inplace_methods
+            if is_augmented or node.target is torch._assert:
+                return False
+            if proxies.isdisjoint(node.all_input_nodes):
+                return False
+        if node.op != "get_attr" or node.target in parameters:
+            proxies.add(node)
+    return True
 
 
 # Stored pickles ask the package for this name.

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch import Tensor, UntypedStorage
 
 from fastfx.ir.module import GraphModule, attribute, attribute_targets
 from fastfx.torch.dialect.dialect import TorchDialect
+from fastfx.torch.dialect.settings import computing_constants
 from fastfx.torch.dialect.tensors import tensors_in
 from fastfx.torch.fx.building import graph_module
 from fastfx.torch.fx.convert import to_fx
@@ -20,14 +22,27 @@ from fastfx.torch.pipeline.bodies import FoldedBody
 from fastfx.torch.pipeline.copies import as_parameter, exact_copies, storages_of, trimmed
 from fastfx.torch.pipeline.options import FoldOptions
 from fastfx.torch.pipeline.steps import FoldResult, fold_graph
+from fastfx.torch.snapshot.autocast import AutocastProbe
 
 
 class _ModuleDialect(TorchDialect):
-    """Stores only what a `state_dict` can hold. `kept` is the memory of weights that stay."""
+    """Stores only what a `state_dict` can hold. `kept` is the memory of weights that stay.
 
-    def __init__(self, root: Any, kept: Collection[UntypedStorage] = ()) -> None:
+    With a `probe`, constants follow the caller's autocast.
+    """
+
+    def __init__(
+        self, root: Any, probe: AutocastProbe | None, kept: Collection[UntypedStorage] = ()
+    ) -> None:
         super().__init__(root, trainable=True)
-        self._kept = kept
+        self._probe, self._kept = probe, kept
+
+    def evaluating(self) -> AbstractContextManager[Any]:
+        return computing_constants(keep_autocast=self._probe is not None)
+
+    def function(self, op: str, target: Any) -> Callable[..., Any]:
+        function = super().function(op, target)
+        return self._probe.watching(target, function) if self._probe else function
 
     def refusal(self, value: Any) -> str | None:
         if not isinstance(value, Tensor):
@@ -47,10 +62,14 @@ def freeze_graph(graph: Any, root: Any, options: FoldOptions, *, model: Any) -> 
     It takes the name, training mode and hooks of `model`. It is a fastfx GraphModule if `model`
     is one, and otherwise a torch.fx one.
     """
-    result = fold_graph(graph, _ModuleDialect(root), options)
+    # Rules that may change the rounding merge weights for use under any autocast.
+    probe = AutocastProbe() if options.exact or not options.rules else None
+    result = fold_graph(graph, _ModuleDialect(root, probe), options)
     kept = storages_of(_held(_originals(result)))
     if not kept.isdisjoint(storages_of(result.constants)):
-        result = fold_graph(graph, _ModuleDialect(root, kept), options)
+        result = fold_graph(graph, _ModuleDialect(root, probe, kept), options)
+    if probe:
+        probe.add_checks(result.graph, result.plan.constant_graph)
     originals = _originals(result)
     constants, report = trimmed(result, _held(originals))
     attributes = _copied({name: as_parameter(x) for name, x in constants.items()} | originals)

@@ -3,7 +3,9 @@
 import copy
 import io
 import itertools
+import pickle
 import re
+import sys
 from contextlib import nullcontext
 
 import numpy as np
@@ -286,3 +288,12 @@ def test_weights_in_one_array_are_told_apart_by_their_addresses(start, folds):
         return model(lambda m, x: m.written.add_(x) + m.read.exp(), written=written, read=read)
 
     assert bool(check_fold(make, X[0]).report.folded) == folds
+
+
+def test_without_fastfx_a_module_that_tracing_would_change_is_not_saved_again(monkeypatch):
+    noisy = fastfx.freeze(model(lambda m, x: x + m.w.exp() + torch.rand(4), w=weight(4)))
+    plain = fastfx.freeze(model(lambda m, x: x + m.w.exp(), w=weight(4)))
+    monkeypatch.delitem(sys.modules, "fastfx")
+    assert_same(saved_and_loaded(saved_and_loaded(plain))(X), plain(X))
+    with pytest.raises(pickle.PicklingError, match="import_fastfx_before_loading"):
+        saved_and_loaded(copy.deepcopy(saved_and_loaded(noisy)))
