@@ -107,7 +107,7 @@ def _with_more_graph_breaks(policy: ExceptionPolicy) -> AbstractContextManager[A
         reason = None
         if isinstance(target, torch._ops.HigherOrderOperator):  # A checkpoint would draw anew.
             reason = f"{target.name()} takes a function, and runs as it is"
-        elif target is torch.Tensor.set_:  # Dynamo's `w.data = value`, which autograd would see.
+        elif target is torch.Tensor.set_:  # Dynamo's inexact stand-in for `w.data = value`.
             reason = "it replaces the data of a tensor"
         elif kind.startswith("call"):
             reason = policy.refusal(tracer.output_graph.current_tx)

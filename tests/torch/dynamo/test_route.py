@@ -384,6 +384,9 @@ def test_a_weight_whose_data_is_replaced_gets_the_originals_gradient():
         with torch.enable_grad():
             prepare(module)(X).sum().backward()
         gradients.append((module.w.grad, module.w.data))
+        with torch.inference_mode():
+            prepare(module)(X)
+        assert module.w.is_inference()
     assert_same(*gradients)
 
 
