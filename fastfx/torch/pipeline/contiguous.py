@@ -33,18 +33,25 @@ def store_contiguously(
 ) -> dict[str, Tensor]:
     """Return the tensors to store for some constants, and make the graph view those.
 
-    Unless `exact`, a transposed matrix that only products read is copied instead.
+    Unless `exact`, transposed matrices that only products read are copied, if that frees them.
     """
     reads = {node.target: node for node in graph.find_nodes(op="get_attr")}
     stored = {name: value for name, value in constants.items() if obstacle(value)}
-    for group in _overlapping({name: x for name, x in constants.items() if name not in stored}):
+    groups = list(_overlapping({name: x for name, x in constants.items() if name not in stored}))
+    staying = {
+        value.untyped_storage()
+        for group in groups
+        for name, value in group.items()
+        if exact or len(group) > 1 or not (_is_transposed(value) and _only_multiplied(reads[name]))
+    }
+    for group in groups:
         name, value = next(iter(group.items()))
         read, order = reads[name], sorted(range(value.dim()), key=value.stride, reverse=True)
         if len(group) == 1 and value.is_contiguous():
             stored[name] = value
         elif len(group) > 1 or not value.permute(order).is_contiguous():
             stored[name] = _view_in_span({reads[each]: x for each, x in group.items()})
-        elif not exact and _is_transposed(value) and _only_multiplied(read):
+        elif value.untyped_storage() not in staying:
             stored[name] = value.detach().contiguous()
             read.meta["val"] = _example(stored[name], read)
         else:
@@ -99,6 +106,8 @@ def _view_in_span(group: dict[fx.Node, Tensor]) -> Tensor:
     for read, value in group.items():
         offset = (_start(value) - _start(first)) // first.itemsize
         rest = _view(read, aten.slice.Tensor, source, 0, offset) if offset else source
+        if span.requires_grad and not value.requires_grad:  # It chooses kernels too.
+            rest = _view(read, aten.detach.default, rest)
         layout = list(value.shape), list(value.stride())
         _replace(read, _view(read, aten.as_strided.default, rest, *layout))
     return span

@@ -193,6 +193,32 @@ def test_a_transposed_weight_is_copied_only_if_its_bits_may_change(exact):
     torch.testing.assert_close(result.module()(X), program.module()(X))
 
 
+@torch.no_grad()
+def test_a_part_of_a_weight_is_not_copied_while_another_keeps_all_of_it():
+    def forward(self, x):
+        first, second = self.w.chunk(2)
+        return nn.functional.linear(x, first) + x @ second
+
+    module = model(forward, w=weight(8, 4))
+    result = fastfx.simplify(torch.export.export(module, (X,)).run_decompositions())
+    storages = {value.untyped_storage() for value in result.state_dict.values()}
+    assert sum(storage.nbytes() for storage in storages) == module.w.nbytes
+    torch.testing.assert_close(result.module()(X), module(X))
+
+
+def test_a_detached_view_stays_so_beside_a_trainable_one():
+    def forward(self, x):
+        x = x.transpose(0, 1)
+        return x @ self.w[1:].t(), x @ self.w.detach()[:-1].t()
+
+    module, x = model(forward, w=weight(768, 256).requires_grad_()), torch.randn(2, 7, 256)
+    frozen = fastfx.freeze(torch.export.export(module, (x,)))
+    for each in frozen, reloaded(frozen):
+        assert [y.requires_grad for y in each.module()(x)] == [True, False]
+        with torch.no_grad():
+            assert_same(each.module()(x), module(x))
+
+
 def even_lengths():
     module = model(lambda m, x: x * m.w.exp() if x.shape[0] % 2 == 0 else x, w=weight(1))
     shapes = ({0: torch.export.Dim.AUTO},)
