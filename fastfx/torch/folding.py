@@ -60,7 +60,7 @@ def unfolded(model: Any) -> Any:
 
 
 def _is_being_compiled() -> bool:
-    return torch.compiler._is_compiling_flag
+    return torch.compiler.is_compiling()
 
 
 # Dynamo then calls it, and gets the truth even where the model's own code is told otherwise.
