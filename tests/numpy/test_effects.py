@@ -31,6 +31,7 @@ def samples():
     square, indices = makers[:2]
     yield square(), 0, 1
     yield square(), 1, 0, 1
+    yield square(), indices().reshape(2, 1), 1
     yield square(), indices().reshape(2, 1), 7.0, 1
     yield "ij->ji", square()
     yield np.ones((2, 2, 2)), 2

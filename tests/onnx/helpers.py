@@ -24,7 +24,7 @@ RUNTIME_ERRORS = (
 
 needs_recent_runtime = pytest.mark.skipif(
     tuple(map(int, ort.__version__.split(".")[:2])) < (1, 32),
-    reason="onnxruntime 1.23, the last for Python 3.10, crashes on some of these valid nodes",
+    reason="onnxruntime 1.23, the last for Python 3.10, crashes or errs on some of these nodes",
 )
 
 

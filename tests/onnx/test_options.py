@@ -131,7 +131,8 @@ def test_outputs_keeps_only_what_they_need(tmp_path):
 def test_outputs_cuts_at_any_value_and_declares_its_type():
     folded = valid_fold(parse(HEADS, domains=["l"], w=ramp(4)), outputs=["scale", "hidden", "x"])
     assert shapes(folded.graph.output) == {"scale": [4], "hidden": ["N", 4], "x": ["N", 4]}
-    assert_same(run(folded, x=ramp(2, 4)), [ramp(4), ramp(2, 4) * ramp(4), ramp(2, 4)])
+    x = ramp(2, 4)  # An output that is an input may borrow its memory.
+    assert_same(run(folded, x=x), [ramp(4), ramp(2, 4) * ramp(4), ramp(2, 4)])
 
 
 CHAIN = """g (float[2] x) => (float[2] y) {

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from fastfx.onnx import fold
-from tests.onnx.helpers import operators, parse, report_of, run, seeds
+from tests.onnx.helpers import needs_recent_runtime, operators, parse, report_of, run, seeds
 
 TYPES = {"float16": np.float16, "float": np.float32}
 
@@ -140,6 +140,7 @@ BINARY = ["Add", "Div", "Div", "Max", "Mul", "Mul", "Pow", "Sub"]
 NUMBERS = [1e-4, 0.01, 0.1, 0.5, 1, 2, 3, 8, 10, 20, 300, 1000, 8192, -1, -15]
 
 
+@needs_recent_runtime
 @pytest.mark.parametrize("batch", seeds(4))
 @pytest.mark.parametrize("kind", TYPES)
 def test_random_chains_agree_with_onnxruntime(kind, batch):

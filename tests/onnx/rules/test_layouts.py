@@ -3,7 +3,7 @@
 import pytest
 from onnx import numpy_helper
 
-from tests.onnx.helpers import parse
+from tests.onnx.helpers import needs_recent_runtime, parse
 from tests.onnx.rules.helpers import checked, kinds, normal
 
 SIZES = "n = Shape<end = 1>(x) m = Shape<start = 1, end = 2>(x)"
@@ -41,6 +41,7 @@ def test_a_target_stays_computed_where_an_empty_batch_would_leave_minus_one_unde
     assert "Concat" in kinds(reshaped("n, twice, four", 3, [(2, 3), (0, 3)]))
 
 
+@needs_recent_runtime
 def test_an_empty_batch_still_runs_where_allowzero_let_it():
     model = parse(f"""g (float[n, m, 8] x) => (float[n, ?] y) {{
         {SIZES} {numbers(rest=[-1], four=[4])} target = Concat<axis = 0>(n, rest, four)

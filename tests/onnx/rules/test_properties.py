@@ -14,9 +14,11 @@ import pytest
 from fastfx.onnx.api import transform_model
 from fastfx.onnx.rules.catalog import GRAPH_RULES, RULES
 from fastfx.onnx.simplifier import Simplifier
-from tests.onnx.helpers import operators, seeds, session
+from tests.onnx.helpers import needs_recent_runtime, operators, seeds, session
 from tests.onnx.rules.sketch import Sketch
 from tests.onnx.rules.temptations import TEMPTATIONS
+
+pytestmark = needs_recent_runtime
 
 SEEDS = 16
 EXACT_RULES = {rule.name for rule in (*RULES, *GRAPH_RULES) if rule.exact}

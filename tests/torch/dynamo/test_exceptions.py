@@ -2,6 +2,7 @@
 
 import contextlib
 import random
+import sys
 
 import pytest
 import torch
@@ -103,10 +104,10 @@ def outcomes(forward, prepare):
         (logging_after_a_break, False),
         (writing_and_drawing, False),
         (cleaning_up, False),
-        (swallowing, True),
+        (swallowing, sys.version_info >= (3, 11)),
         (validating, True),
         (validating_in_a_try, True),
-        (in_regions, True),
+        (in_regions, sys.version_info >= (3, 11)),
         (in_inference_mode, False),
     ],
 )

@@ -2,6 +2,7 @@
 
 import logging
 import re
+import sys
 from unittest import mock
 
 import pytest
@@ -65,6 +66,7 @@ def test_a_retraced_graph_keeps_its_metadata(off_and_on):
     assert fast == stock
 
 
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="Dynamo logs calls from Python 3.11")
 def test_calls_are_logged_on_request(switch):
     log = output_graph.trace_call_log
     level = log.level
