@@ -14,7 +14,7 @@ from unittest import mock
 import torch
 from torch._dynamo import config, pgo, trace_rules
 from torch._dynamo.exc import unimplemented
-from torch._dynamo.output_graph import SubgraphTracer
+from torch._dynamo.output_graph import OutputGraph, SubgraphTracer
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase
 from torch._dynamo.variables import ConstantVariable, ListVariable, ctx_manager
 from torch._dynamo.variables.builder import VariableBuilder
@@ -23,6 +23,7 @@ from torch._dynamo.variables.torch import TorchInGraphFunctionVariable, tracing_
 from torch._dynamo.variables.user_defined import UserDefinedObjectVariable
 
 from fastfx.torch.dynamo.exceptions import ExceptionPolicy
+from fastfx.torch.dynamo.rerun import rerun_instructions
 from fastfx.torch.fx.modules import package_of
 
 # CPython's flag for a class that cannot be changed, which none that is written in Python has.
@@ -91,6 +92,7 @@ def like_eager(seen_sizes: Any, policy: ExceptionPolicy, *, dynamic: bool) -> It
         # It would draw Python's random numbers before the graph, whether or not that gets to them.
         mock.patch.object(UserDefinedObjectVariable, "is_supported_random", lambda _: False),
         _with_more_graph_breaks(policy),
+        _with_rerun(policy),
         _with_listed_regions(),
         _without_extension_objects(),
         _without_set_order(),
@@ -116,6 +118,19 @@ def _with_more_graph_breaks(policy: ExceptionPolicy) -> AbstractContextManager[A
         return usual(tracer, kind, target, *args, **kwargs)
 
     return mock.patch.object(SubgraphTracer, "create_proxy", create_proxy)
+
+
+def _with_rerun(policy: ExceptionPolicy) -> AbstractContextManager[Any]:
+    """Make the compiled frame start again as it was written if its graph fails, where need be."""
+    usual = OutputGraph.compile_and_call_fx_graph
+
+    def compile_and_call_fx_graph(output: Any, *args: Any, **kwargs: Any) -> Any:
+        instructions, source = usual(output, *args, **kwargs)
+        if policy.needs_repeat and instructions:
+            instructions += rerun_instructions(output.root_tx)
+        return instructions, source
+
+    return mock.patch.object(OutputGraph, "compile_and_call_fx_graph", compile_and_call_fx_graph)
 
 
 def _with_listed_regions() -> AbstractContextManager[Any]:

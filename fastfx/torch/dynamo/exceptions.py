@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dis
 import functools
-import sys
 from collections.abc import Callable, Collection, Iterator
 from types import CodeType
 from typing import Any
@@ -15,24 +14,16 @@ from torch.nn import attention
 
 from fastfx.analysis.summary import summarize
 from fastfx.torch.dialect.dialect import TorchDialect
-from fastfx.torch.fx.modules import package_of
 
-_MATCHES = ("CHECK_EXC_MATCH", "CHECK_EG_MATCH", "JUMP_IF_NOT_EXC_MATCH")
-# How a bare `except:` begins. Before 3.11 an exception took three places on the stack.
-_BARE = "PUSH_EXC_INFO POP_TOP" if sys.version_info >= (3, 11) else "POP_TOP POP_TOP POP_TOP"
 _REGIONS = (torch._C._set_grad_enabled, torch.amp._enter_autocast, attention._sdpa_kernel)
-
-
-class GraphFailed(Exception):
-    """An operator raised before the call had changed anything, so the original can take over."""
 
 
 class ExceptionPolicy:
     """Decides, for one compilation, which operators may go into the graph.
 
     Dynamo applies Python's side effects after the graph, and traces no handler. An operator that
-    raises would lose the effects before it, and those of a `finally` or an `__exit__` round it. So
-    it is a graph break, unless `may_repeat` says that the original can make the whole call again.
+    raises would lose the effects before it, and those of a `try` or an `__exit__` round it. So it
+    is a graph break, unless `may_repeat` says that the frame's own code can make the call again.
 
     Attributes:
         needs_repeat: Whether the graph has such an operator.
@@ -43,15 +34,13 @@ class ExceptionPolicy:
 
     def refusal(self, innermost: Any) -> str | None:
         """Say why the operator that Dynamo has reached must be a graph break, or return None."""
-        frames = list(_frames(innermost))
+        frames = _frames(innermost)
         protected = [f for f in frames if f.block_stack or f.current_instruction.exn_tab_entry]
-        if any(_catches(f.f_code) for f in protected if not _is_torchs(f)):
-            return "an except clause could not catch what an operator in a graph raises"
         effects = innermost.output.side_effects
         if effects.mutated_sources or effects.tensor_hooks:
             reason = "a change to a Python object would be lost if a later operator raised"
         elif any(f.active_generic_context_managers or _has_try(f.f_code) for f in protected):
-            reason = "a finally clause or an __exit__ would not run if an operator raised"
+            reason = "an except, finally or __exit__ would not run if an operator raised"
         else:
             return None
         self.needs_repeat = self._may_repeat
@@ -64,21 +53,10 @@ def _frames(frame: Any) -> Iterator[Any]:
         frame = frame.parent
 
 
-def _is_torchs(frame: Any) -> bool:
-    return package_of(frame.f_globals.get("__name__")) == "torch"
-
-
 @functools.lru_cache(maxsize=1024)
-def _instruction_names(code: CodeType) -> str:
-    return " ".join(step.opname for step in dis.get_instructions(code))
-
-
-def _catches(code: CodeType) -> bool:
-    return any(start in _instruction_names(code) for start in (*_MATCHES, _BARE))
-
-
 def _has_try(code: CodeType) -> bool:
-    names = _instruction_names(code).replace("PUSH_EXC_INFO WITH_EXCEPT_START", "")
+    names = " ".join(step.opname for step in dis.get_instructions(code))
+    names = names.replace("PUSH_EXC_INFO WITH_EXCEPT_START", "")
     return "PUSH_EXC_INFO" in names or "SETUP_FINALLY" in names
 
 
@@ -87,18 +65,6 @@ def is_repeatable(module: fx.GraphModule, pure: Collection[Any]) -> bool:
     dialect = TorchDialect(module)
     effect = summarize(module.graph, dialect, dialect.pure_targets(pure))
     return not (effect.writes or effect.writes_state or effect.random or effect.unknown)
-
-
-def asking_for_repeat(run: Callable[..., Any]) -> Callable[..., Any]:
-    """Return `run`, made to raise `GraphFailed` in place of any error."""
-
-    def run_asking(*inputs: Any) -> Any:
-        try:
-            return run(*inputs)
-        except Exception as error:
-            raise GraphFailed from error
-
-    return run_asking
 
 
 def closing_regions(graph: fx.Graph, run: Callable[..., Any]) -> Callable[..., Any]:

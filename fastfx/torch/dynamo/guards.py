@@ -106,7 +106,7 @@ class FrameGuards:
         holds = functools.partial(assumptions.holds)
         # A graph ends an `sdpa_kernel` block by setting the flags that it was traced under.
         weak, traced_under = weakref.ref(holds), settings()
-        self._root.add_lambda_guard(
+        self._root.add_epilogue_lambda_guard(
             lambda _: (alive := weak()) is not None and alive() and settings() == traced_under,
             ["fastfx: classes, functions and settings are as they were"],
             None,

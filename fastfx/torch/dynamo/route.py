@@ -21,14 +21,9 @@ from torch.nn.modules.lazy import LazyModuleMixin
 
 from fastfx.passes.report import FoldReport
 from fastfx.torch.dynamo.configuration import like_eager
-from fastfx.torch.dynamo.exceptions import (
-    ExceptionPolicy,
-    GraphFailed,
-    asking_for_repeat,
-    closing_regions,
-    is_repeatable,
-)
+from fastfx.torch.dynamo.exceptions import ExceptionPolicy, closing_regions, is_repeatable
 from fastfx.torch.dynamo.guards import FrameGuards, noting_traced_code
+from fastfx.torch.dynamo.rerun import asking_for_rerun
 
 # Work on sizes folds only while they are static, so a function's first compilations are.
 _STATIC_COMPILATIONS = 3
@@ -39,6 +34,8 @@ _MAX_SHARED_ENTRIES = 128
 
 # From now on a function runs as it is, and those that it calls are compiled one by one.
 _ONLY_ITS_CALLEES = ConvertFrameReturn(FrameExecStrategy(FrameAction.SKIP, FrameAction.DEFAULT))
+# The same, except for the calls that what is already cached suits.
+_NO_MORE_OF_IT = ConvertFrameReturn(FrameExecStrategy(FrameAction.RUN_ONLY, FrameAction.DEFAULT))
 # This call and all that it makes run as they are, and what is cached stays.
 _ONCE_UNCOMPILED = ConvertFrameReturn(
     FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP), apply_to_code=False
@@ -95,13 +92,10 @@ class DynamoRoute:
         outer_callback = hook.set_eval_frame(self._callback)
         try:
             return entry(self._model, args, kwargs)
-        except GraphFailed:
-            pass
         finally:
             hook.set_eval_frame(outer_callback)
             hook.set_skip_guard_eval_unsafe(was_skipping_guards)
             hook.set_eval_frame_isolate_recompiles_id(outer_id)
-        return _call_forward(self._model, args, kwargs)
 
     @property
     def report(self) -> FoldReport:
@@ -124,7 +118,8 @@ class DynamoRoute:
             return _ONLY_ITS_CALLEES
         if self._compilations[code] >= _MAX_COMPILATIONS:
             self._note(code, "it has been called in too many ways, and new ones run unfolded")
-            return _ONCE_UNCOMPILED
+            # Attention reads its layer's number, so it differs for each. Its projections do not.
+            return _ONCE_UNCOMPILED if code is self._entry.__code__ else _NO_MORE_OF_IT
         if hook._get_total_cache_entry_count(code) >= _MAX_SHARED_ENTRIES:
             self._note(code, "it has been compiled for too many other models")
             return _ONLY_ITS_CALLEES
@@ -134,7 +129,7 @@ class DynamoRoute:
             return _ONCE_UNCOMPILED
         self.attempts += 1
         try:
-            return self._compile(frame, cache_entry, may_repeat=code is self._entry.__code__)
+            return self._compile(frame, cache_entry, may_repeat=True)
         except (exc.Unsupported, exc.SkipFrame) as error:
             self._note(_place_of(error) or code, f"graph break: {_summary(error)}")
             return _ONLY_ITS_CALLEES
@@ -188,7 +183,7 @@ class DynamoRoute:
         self._kept.append(self._fold(module, inputs))
         run = functools.partial(_run_graph, self._id, len(self._kept) - 1)
         closing = closing_regions(module.graph, run)
-        return asking_for_repeat(closing) if policy.needs_repeat else closing
+        return asking_for_rerun(closing) if policy.needs_repeat else closing
 
     def _note(self, place: Any, reason: str) -> None:
         if isinstance(place, CodeType):

@@ -10,7 +10,7 @@ import torch
 
 import fastfx
 from tests.torch import zoo
-from tests.torch.helpers import assert_same
+from tests.torch.helpers import assert_same, operators_run
 
 USUAL = ["bert", "gpt2", "deberta-v2", "test_nfnet"]
 WITH_CONSTANTS = [*USUAL, "llama", "mistral", "qwen2", "gemma", "phi", "gpt_neox", "mpnet", "swin"]
@@ -41,6 +41,22 @@ def test_generation_with_a_cache_and_a_padding_mask():
         for each in (fastfx.fold_constants(model), model)
     )
     assert_same(folded, original)
+
+
+@pytest.mark.skipif(not IS_LONG, reason="slow")
+@torch.no_grad()
+def test_an_adapter_folds_in_generation():
+    transformers, peft = map(pytest.importorskip, ("transformers", "peft"))
+    config = transformers.AutoConfig.for_model("llama", **zoo.TEXT["llama"] | {"use_cache": True})
+    base, ids = transformers.AutoModelForCausalLM.from_config(config), torch.tensor([[3, 4, 5]])
+    adapter = peft.LoHaConfig(target_modules=["q_proj"], init_weights=False, task_type="CAUSAL_LM")
+    model = peft.get_peft_model(base, adapter).eval()
+    options = {"max_new_tokens": 3, "return_dict_in_generate": True, "output_logits": True}
+    expected = model.generate(ids, **options).logits
+    products = operators_run(model.generate, ids, **options)["mm"]
+    model.base_model.model = fastfx.fold_constants(base)
+    assert_same(model.generate(ids, **options).logits, expected)
+    assert operators_run(model.generate, ids, **options)["mm"] == products - 2 * len(expected)
 
 
 @pytest.mark.skipif(not IS_LONG, reason="slow")

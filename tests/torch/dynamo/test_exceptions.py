@@ -33,6 +33,22 @@ def logging_after_a_break(self, x):
     return logging(self, x if x.sum() else -x)
 
 
+def logging_in_a_closure(self, x):
+    calls = 0
+
+    def step(x, /, *notes, scale, **more):
+        nonlocal calls
+        calls += 1
+        self.log += [calls, *notes, *more]
+        return (lambda: torch.linalg.cholesky(x) @ self.w.exp() * scale)()
+
+    try:
+        torch._dynamo.graph_break()
+        return step(x, "note", scale=2, other=None)
+    finally:
+        self.state["calls"] = calls
+
+
 def writing_and_drawing(self, x):
     self.steps.add_(torch.rand(1))
     self.last = self.steps * 2
@@ -101,10 +117,11 @@ def outcomes(forward, prepare):
     ("forward", "folds"),
     [
         (logging, True),
-        (logging_after_a_break, False),
+        (logging_after_a_break, True),
+        (logging_in_a_closure, True),
         (writing_and_drawing, False),
         (cleaning_up, False),
-        (swallowing, sys.version_info >= (3, 11)),
+        (swallowing, True),
         (validating, True),
         (validating_in_a_try, True),
         (in_regions, sys.version_info >= (3, 11)),
@@ -125,3 +142,19 @@ def test_a_kernel_block_gives_way_to_the_callers():
         before = settings()
         folded(GOOD)
         assert settings() == before
+
+
+def test_a_frame_that_starts_again_may_succeed():
+    def forward(self, x):
+        self.log.append("before")
+        try:
+            return torch.linalg.cholesky(x) @ self.w.exp()
+        except torch.linalg.LinAlgError:
+            return x
+
+    inner = model(forward, w=weight(4, 4), log=[])
+    module = model(lambda self, x: self.inner(x if x.sum() else -x) + 1, inner=inner)
+    folded = fastfx.fold_constants(module)
+    for x in (GOOD, BAD, GOOD):
+        assert_same(folded(x), module(x))
+    assert inner.log == ["before"] * 6 and folded.report.folded

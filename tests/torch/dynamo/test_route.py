@@ -152,6 +152,28 @@ def test_layers_that_share_a_frame_keep_their_own_patches():
     assert_same(folded(X), module(X))
 
 
+def test_layers_past_the_limit_fold_through_their_parts(monkeypatch):
+    class Numbered(nn.Module):
+        def __init__(self, number):
+            super().__init__()
+            self.number, self.part = number, Checked()
+
+        def forward(self, x):
+            x = self.part(x)
+            return x[self.number :].sum() + x
+
+    def forward(self, x):
+        for layer in self.layers:
+            x = layer(x) if x.dim() and x.sum() > -1e9 else x
+        return x
+
+    monkeypatch.setattr(route, "_MAX_COMPILATIONS", 2)
+    module = model(forward, layers=nn.ModuleList(map(Numbered, range(4))))
+    folded = fastfx.fold_constants(module)
+    assert_same(folded(X), module(X))
+    assert operators_run(folded, X)["mm"] == 4
+
+
 def test_the_sign_of_a_zero_counts():
     module = model(lambda m, x: x / (m.w.exp() * getattr(m, "zero", 1)), w=weight(4), zero=0.0)
     folded = fastfx.fold_constants(module)
