@@ -194,6 +194,14 @@ class Dialect:
         """Put held values on the graph's module, and return a new attribute name for each."""
         raise NotImplementedError
 
+    def assumed_settings(self, plan: Any) -> Sequence[Any]:
+        """Return the global settings on which the values that a `FoldPlan` stores depend."""
+        return ()
+
+    def add_checks(self, graph: Any, assumed: Sequence[Any]) -> None:
+        """Make calls of a folded graph raise unless those settings are as they were."""
+        raise NotImplementedError
+
     def refresh(self, module: Any) -> None:
         """Make a module run its graph as it is now."""
         module.recompile()

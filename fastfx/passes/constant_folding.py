@@ -16,6 +16,7 @@ def fold_constants(
     skip: Callable[[Any], bool] | None = None,
     pure: Collection[Any] = (),
     size_limit: int = SIZE_LIMIT,
+    check_settings: bool = True,
     dialect: Dialect | None = None,
 ) -> int:
     """Replace the constant nodes of a graph by their values, and tell whether there were any.
@@ -23,6 +24,8 @@ def fold_constants(
     The values become attributes of the module, and are those of its weights as they are now;
     `fastfx.fold_constants` gives a module that follows later changes. A graph with no module has
     no place for arrays, so only its numbers and other plain values are folded, into literals.
+
+    With `check_settings`, calls check each setting that a value depends on, such as autocast.
     """
     work = Subject(subject, dialect, pure)
     has_no_module = work.root is None and dialect is None
@@ -37,11 +40,14 @@ def fold_constants(
         literals_only=has_no_module,
     )
     if folding.changed:
+        assumed = work.dialect.assumed_settings(folding) if check_settings else ()
         with work.editing():
             if has_no_module:
                 folding.inline()
             else:
                 folding.apply(work.dialect.attach(folding.values))
+            if assumed:
+                work.dialect.add_checks(work.graph, assumed)
     return work.result(folding.changed)
 
 

@@ -15,7 +15,7 @@ from fastfx.ir.graph import Graph
 from fastfx.ir.module import attribute, attribute_targets
 
 # By name, so that a framework is imported only once a graph needs it.
-_TORCH_DIALECT = "fastfx.torch.dialect.dialect:TorchDialect"
+_TORCH_DIALECT = "fastfx.torch.dialect.baked:BakedDialect"
 _PROGRAM_DIALECT = "fastfx.torch.dialect.program:ProgramDialect"
 _NUMPY_DIALECT = "fastfx.numpy.dialect:NumpyDialect"
 

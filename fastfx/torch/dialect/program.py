@@ -18,19 +18,27 @@ from torch.export.graph_signature import (
 
 from fastfx.errors import FastfxError
 from fastfx.passes.fold.names import unused_names
-from fastfx.torch.dialect.dialect import TorchDialect
+from fastfx.torch.dialect.baked import BakedDialect
+from fastfx.torch.fx.checks import Setting
 from fastfx.torch.fx.frozen import CONSTANT_PREFIX
 
 WEIGHTS = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
 STATE_UPDATES = (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION)
 
 
-class ProgramDialect(TorchDialect):
+class _Unguarded(Exception):
+    """A constant depends on a setting that calls of the program would not check."""
+
+
+class ProgramDialect(BakedDialect):
     """The dialect of a program's graph, whose weights are placeholders."""
 
     def __init__(self, program: ExportedProgram, *, trainable: bool = False) -> None:
         super().__init__(program.graph_module, trainable=trainable)
         self.program = program
+        #: Whether ExecuTorch will run it, which has no autocast, autograd, views or guards.
+        self.is_edge = program.dialect == "EDGE"
+        self.follows_autocast = not self.is_edge
         self._new_constants: dict[str, Tensor] = {}
         self._copies: Mapping[Any, Any] = {}
         signature = program.graph_signature
@@ -75,6 +83,23 @@ class ProgramDialect(TorchDialect):
             return "a program can store only tensors"
         return None if _is_savable(value) else "torch.export.save would not write it faithfully"
 
+    def accept(self, settings: list[Setting]) -> list[Setting]:
+        program = self.program
+        if self.is_edge or not settings:
+            return []
+        if not (program.example_inputs and program.graph_signature.user_inputs):
+            raise _Unguarded(
+                f"it depends on {settings[0].source}, and PyTorch checks no guard of a program "
+                "that has no example_inputs: keep them"
+            )
+        return settings
+
+    def explain(self, error: Exception) -> str:
+        return str(error) if isinstance(error, _Unguarded) else super().explain(error)
+
+    def add_checks(self, graph: Any, assumed: Sequence[Setting]) -> None:
+        self.program._guards_code = with_guards(self.program, assumed)
+
     def unused_names(self, count: int) -> list[str]:
         taken = {*self.program.state_dict, *self.program.constants}
         return unused_names(f"{CONSTANT_PREFIX}_", count, taken.__contains__)
@@ -110,8 +135,8 @@ class ProgramDialect(TorchDialect):
         for read in reads:
             with graph.inserting_before(first_later):
                 node = graph.placeholder(f"c_{read.name}")
-            node.target, node.meta["val"] = node.name, read.meta["val"]
-            self.program.constants[read.target] = self._new_constants.pop(read.target)
+            self.program.constants[read.target] = value = self._new_constants.pop(read.target)
+            node.target, node.meta["val"] = node.name, example_of(value, read)
             specs[node] = InputSpec(
                 InputKind.CONSTANT_TENSOR, TensorArgument(node.name), read.target
             )
@@ -120,6 +145,20 @@ class ProgramDialect(TorchDialect):
             graph.erase_node(read)
         inputs = graph.find_nodes(op="placeholder")
         self.program.graph_signature.input_specs = [specs[node] for node in inputs]
+
+
+def with_guards(program: ExportedProgram, settings: Iterable[Setting]) -> list[str]:
+    """Return a program's guards, which `module()` checks, with one more for each setting."""
+    added = [f"{each.source} == {each.value!r}" for each in settings]
+    return list(dict.fromkeys([*program._guards_code, *added]))
+
+
+def example_of(value: Tensor, node: fx.Node) -> Tensor:
+    """Return a fake tensor like the constant that replaces a node. Autocast may have cast that."""
+    example = node.meta["val"]
+    if example.dtype is value.dtype:
+        return example
+    return example.fake_mode.from_tensor(value, static_shapes=True)
 
 
 def _is_savable(value: Tensor) -> bool:

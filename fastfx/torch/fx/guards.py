@@ -44,11 +44,13 @@ class _GuardTracer(fx.proxy.GraphAppendingTracer):
         self._branches: list[tuple[fx.Proxy, bool]] = []
 
     def trace(self, check: FunctionType, input_count: int) -> fx.Graph:
+        getters = torch.is_autocast_enabled, torch.get_autocast_dtype, torch.get_default_dtype
+        settings = self._recording({getter.__name__: getter for getter in getters})
         scope = {
             **check.__globals__,
             **self._recording({f.__name__: f for f in (max, min, abs, round, int, float)}),
             "math": SimpleNamespace(**self._recording(vars(math))),
-            "torch": SimpleNamespace(**{**vars(torch), "_assert": self._require}),
+            "torch": SimpleNamespace(**{**vars(torch), **settings, "_assert": self._require}),
         }
         inputs = [self.proxy(self.graph.placeholder(f"input_{i}")) for i in range(input_count)]
         while True:

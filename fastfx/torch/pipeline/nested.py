@@ -71,6 +71,10 @@ class InlinedCalls:
             for scope in self._scopes:
                 self._inline(scope, copies, without_grad=False)
 
+    def is_without_grad(self, node: Any) -> bool:
+        """Tell whether a node, or its copy in another graph, came from a `no_grad` region."""
+        return node.name in self._without_grad
+
     def passes_gradients(self, source: Any) -> bool:
         """Tell whether anything outside a `no_grad` region reads a source of the working graph."""
         readers = [source] if source.op == "call_module" else source.users

@@ -5,9 +5,10 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
-from torch import Tensor, UntypedStorage, fx
+from torch import Tensor, fx
 from torch._higher_order_ops.wrap import wrap_with_set_grad_enabled
 from torch.export import ExportedProgram, ExportGraphSignature
 from torch.export.graph_signature import (
@@ -18,26 +19,29 @@ from torch.export.graph_signature import (
 )
 
 from fastfx.errors import FastfxError
-from fastfx.torch.dialect.program import STATE_UPDATES, WEIGHTS, ProgramDialect
+from fastfx.torch.dialect.program import (
+    STATE_UPDATES,
+    WEIGHTS,
+    ProgramDialect,
+    example_of,
+    with_guards,
+)
 from fastfx.torch.dialect.tensors import tensors_in
 from fastfx.torch.fx.building import graph_module
 from fastfx.torch.fx.convert import to_fx
+from fastfx.torch.pipeline.baking import FreezingDialect, fold_for_freezing
 from fastfx.torch.pipeline.contiguous import only_rearranges, store_contiguously
-from fastfx.torch.pipeline.copies import as_parameter, exact_copies, storages_of, trimmed
+from fastfx.torch.pipeline.copies import as_parameter, exact_copies, trimmed
 from fastfx.torch.pipeline.options import FoldOptions
-from fastfx.torch.pipeline.steps import FoldResult, fold_graph
+from fastfx.torch.pipeline.steps import FoldResult
 
 _PRESERVED = "torch.export.unflatten needs it: export without preserve_module_call_signature"
 
 
-class _FreezingDialect(ProgramDialect):
-    """Stores only what pays in a `state_dict`. `kept` is the memory of weights that stay."""
-
-    def __init__(
-        self, program: ExportedProgram, options: FoldOptions, kept: Collection[UntypedStorage]
-    ) -> None:
+class _ProgramDialect(FreezingDialect, ProgramDialect):
+    def __init__(self, program: ExportedProgram, options: FoldOptions) -> None:
         super().__init__(program, trainable=True)
-        self._options, self._kept = options, kept
+        self._options, self.has_autograd = options, not self.is_edge
 
     def pinned_nodes(self) -> Iterable[fx.Node]:
         """Fold inside preserved modules too, which only merging and rewriting would upset."""
@@ -46,8 +50,6 @@ class _FreezingDialect(ProgramDialect):
     def refusal(self, value: Any) -> str | None:
         if reason := super().refusal(value):
             return reason
-        if not storages_of([value]).isdisjoint(self._kept):
-            return "it only views a weight that stays, which costs next to nothing"
         if only_rearranges(value, exact=self._options.keeps_bits):
             return "it only views a value with other strides, which costs next to nothing"
         return None
@@ -64,18 +66,16 @@ def freeze_program(
     signature = program.graph_signature
     if signature.backward_signature is not None:
         raise FastfxError("a program that computes gradients cannot be frozen")
-    kept: set[UntypedStorage] = set()
-    while True:
-        result = _fold(program, options, kept, progress)
-        graph = to_fx(result.graph)
-        specs = _used_inputs(graph, signature)
-        weights = {**program.state_dict, **program.constants}
-        weights = {s.target: weights[s.target] for s in specs.values() if s.target in weights}
-        if storages_of(weights).isdisjoint(storages_of(result.constants)):
-            break
-        kept |= storages_of(weights)
+    dialect = _ProgramDialect(program, options)
+    result = _fold(dialect, options, progress)
+    graph = to_fx(result.graph)
+    weights = _staying_weights(program, result)
+    specs = _used_inputs(graph, signature, weights)
     constants, report = trimmed(result, tensors_in(weights))
-    if program.dialect != "EDGE":  # ExecuTorch has no views, and lays out its own weights.
+    for read in graph.find_nodes(op="get_attr"):
+        if read.target in constants:
+            read.meta["val"] = example_of(constants[read.target], read)
+    if not dialect.is_edge:
         constants = store_contiguously(graph, constants, exact=options.keeps_bits)
     weights |= _add_constants(graph, specs, constants)
     if copy_weights:
@@ -93,22 +93,34 @@ def freeze_program(
         constants={name: x for name, x in weights.items() if name in program.constants},
     )
     # A new program reads its guards off the graph's ShapeEnv, and a loaded one's has none.
-    frozen._guards_code = list(program._guards_code)
+    frozen._guards_code = with_guards(program, dialect.assumed_settings(result.plan))
     vars(frozen)["report"] = report
     return frozen
 
 
-def _fold(
-    program: ExportedProgram, options: FoldOptions, kept: Collection[UntypedStorage], progress: Any
-) -> FoldResult:
+def _fold(dialect: _ProgramDialect, options: FoldOptions, progress: Any) -> FoldResult:
     """Fold all but the inputs and outputs of preserved modules, which are found by their names."""
-    dialect = _FreezingDialect(program, options, kept)
+    program = dialect.program
     named, skip = _preserved_names(program), options.skip
     if named:
         options = replace(options, skip=lambda n: n.name in named or bool(skip and skip(n)))
-    result = fold_graph(program.graph, dialect, options, progress=progress)
+    staying = partial(_staying_weights, program)
+    result = fold_for_freezing(program.graph, dialect, options, staying, progress=progress)
     left = {name: _PRESERVED if name in named else why for name, why in result.report.left.items()}
     return replace(result, report=replace(result.report, left=left))
+
+
+def _staying_weights(program: ExportedProgram, result: FoldResult) -> dict[str, Any]:
+    """Return the weights that a folded graph still reads or updates, by target."""
+    signature, weights = program.graph_signature, {**program.state_dict, **program.constants}
+    updated = {spec.target for spec in signature.output_specs if spec.kind in STATE_UPDATES}
+    inputs = zip(result.graph.find_nodes(op="placeholder"), signature.input_specs, strict=True)
+    return {
+        spec.target: weights[spec.target]
+        for node, spec in inputs
+        if spec.target in weights
+        and (node.users or spec.kind not in WEIGHTS or spec.target in updated)
+    }
 
 
 def lift_constants(graph: fx.Graph, names: list[str], after: fx.Node | None) -> list[fx.Node]:
@@ -122,14 +134,15 @@ def lift_constants(graph: fx.Graph, names: list[str], after: fx.Node | None) -> 
     return lifted
 
 
-def _used_inputs(graph: fx.Graph, signature: ExportGraphSignature) -> dict[fx.Node, InputSpec]:
-    """Erase the placeholders of the weights that nothing uses, and return the others' specs."""
-    updated = {spec.target for spec in signature.output_specs if spec.kind in STATE_UPDATES}
+def _used_inputs(
+    graph: fx.Graph, signature: ExportGraphSignature, staying: Collection[str]
+) -> dict[fx.Node, InputSpec]:
+    """Erase the placeholders of the weights that do not stay, and return the others' specs."""
     specs: dict[fx.Node, InputSpec] = {}
     for node, spec in zip(graph.find_nodes(op="placeholder"), signature.input_specs, strict=True):
         # Export allows names, like `input`, that a copy changes.
         node.name = spec.arg.name or node.name
-        if spec.kind in WEIGHTS and not node.users and spec.target not in updated:
+        if spec.kind in WEIGHTS and spec.target not in staying:
             graph.erase_node(node)
         else:
             specs[node] = copy.copy(spec)
@@ -141,7 +154,7 @@ def _add_constants(
 ) -> dict[str, Tensor]:
     """Make inputs of the constants, add these to `specs`, and return them as weights.
 
-    A view of a trainable weight becomes a parameter, since `requires_grad` chooses kernels.
+    One that requires gradients becomes a parameter, since `requires_grad` chooses kernels.
     """
     parameters = {name: as_parameter(x) for name, x in constants.items() if x.requires_grad}
     buffers = {name: x.detach() for name, x in constants.items() if not x.requires_grad}

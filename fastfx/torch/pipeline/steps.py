@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from types import MappingProxyType
 from typing import Any
 
 import torch
@@ -60,6 +61,7 @@ def fold_graph(
     *,
     inline: bool = True,
     names: Callable[[Sequence[Any]], list[str]] | None = None,
+    declined: Mapping[str, str] = MappingProxyType({}),
     **settings: Any,
 ) -> FoldResult:
     """Rewrite and fold a torch.fx or fastfx graph, which is left unchanged.
@@ -67,6 +69,7 @@ def fold_graph(
     Args:
         inline: Whether to fold inside nested graphs too.
         names: Gives a target for each constant, in place of the dialect's choice.
+        declined: Why some nodes must stay, by the names that an earlier fold's report gave them.
         settings: Further arguments of `FoldPlan`, such as `keep_sources` and `progress`.
     """
     unfoldable: dict[str, str] = {}
@@ -76,8 +79,8 @@ def fold_graph(
         calls = InlinedCalls(work, enabled=inline)
         if rules:
             calls.rewrite_inside(rules, _separate_operands)
-        plan = _evaluate(work, settings)
-        report = _report(work, plan)
+        plan = _evaluate(work, declined, settings)
+        report = _report(work, plan, declined)
         # A merge of weights that did not fold only adds work, so start again without it.
         failed = rules.unfolded_merges(report) if rules else {}
         if failed.keys() <= unfoldable.keys():
@@ -125,21 +128,24 @@ def _separate_operands(work: WorkingGraph) -> None:
         separate_operands(TorchLanguage(work.dialect, work.graph))
 
 
-def _evaluate(work: WorkingGraph, settings: dict[str, Any]) -> FoldPlan:
+def _evaluate(
+    work: WorkingGraph, declined: Mapping[str, str], settings: dict[str, Any]
+) -> FoldPlan:
     """Find and compute the constants."""
     graph, dialect = work.graph, work.dialect
     switches = graph.find_nodes(op="call_function", target=torch._C._set_grad_enabled)
     if any(node.args != (False,) for node in switches):
         dialect.trainable = False
 
-    def skip_lifted(node: Any) -> bool:
+    def skip(node: Any) -> bool:
         # Later nodes' metadata refers to the size that such a node finds in its data.
-        return "unbacked_bindings" in node.meta or work.keeps(node)
+        defines_size = dialect.lifted is not None and "unbacked_bindings" in node.meta
+        return defines_size or node.name in declined or work.keeps(node)
 
     return find_constants(
         graph,
         dialect,
-        skip=skip_lifted if dialect.lifted is not None else work.options.skip and work.keeps,
+        skip=skip if dialect.lifted is not None or declined or work.options.skip else None,
         pure=dialect.pure,
         size_limit=work.options.size_limit,
         constant_inputs=dialect.constant_inputs(),
@@ -148,9 +154,10 @@ def _evaluate(work: WorkingGraph, settings: dict[str, Any]) -> FoldPlan:
     )
 
 
-def _report(work: WorkingGraph, plan: FoldPlan) -> FoldReport:
+def _report(work: WorkingGraph, plan: FoldPlan, declined: Mapping[str, str]) -> FoldReport:
     """Return the plan's report, with advice, and with the reasons that concern lifted weights."""
-    left, lifted = dict(plan.report.left), work.dialect.lifted
+    left = {name: declined.get(name, why) for name, why in plan.report.left.items()}
+    lifted = work.dialect.lifted
     for node in work.graph.nodes if lifted is not None else ():
         if node in (lifted or ()) and node.users:
             if reason := work.dialect.input_obstacle(node):

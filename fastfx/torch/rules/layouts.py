@@ -6,7 +6,7 @@ An example's strides are only those that the example inputs led to. A program ta
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -24,7 +24,7 @@ _HORIZON = 256
 _READS_STRIDES = words("""view _unsafe_view view_as view_as_complex as_strided as_strided_
     as_strided_scatter stride sym_stride is_contiguous storage_offset sym_storage_offset
     dropout native_dropout rand_like randn_like""")
-_GIVES_CONTIGUOUS = words("addmm bmm embedding linear mm")
+_GIVES_CONTIGUOUS = words("addmm bmm embedding layer_norm linear mm")
 _REARRANGES = words("""_unsafe_view alias flatten permute reshape squeeze t transpose unflatten
     unsqueeze view""")
 _PASSING = (operator.getitem, getattr, end_of_scope)
@@ -72,6 +72,29 @@ def _gives_contiguous(node: Any) -> bool:
 def has_certain_strides(node: Any) -> bool:
     """Tell whether a node has its example's strides, whatever those of the graph's inputs are."""
     return _gives_contiguous(_origin(node))
+
+
+def nodes_with_certain_strides(graph: Any, is_weight: Callable[[Any], bool]) -> set[Any]:
+    """Return all such nodes of a graph: a call has certain strides too if its inputs have.
+
+    Attention has not, as its kernels lay out their results differently.
+    """
+    certain: set[Any] = set()
+    for node in graph.nodes:
+        if node.op == "placeholder":
+            is_certain = is_weight(node)
+        else:
+            is_certain = _gives_contiguous(node) or certain.issuperset(node.all_input_nodes)
+        if is_certain and "attention" not in name_of(node):
+            certain.add(node)
+    return certain
+
+
+def merges_rows(example: Tensor) -> bool:
+    """Tell whether an example's strides, also those of sizes of 1, make one axis of all but one."""
+    shape, strides = example.shape, example.stride()
+    axes = range(example.dim() - 2)
+    return all(statically_known_true(strides[i] == strides[i + 1] * shape[i + 1]) for i in axes)
 
 
 def is_dense(node: Any, dialect: TorchDialect) -> bool:

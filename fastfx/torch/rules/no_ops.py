@@ -37,9 +37,19 @@ def _input(x: Value) -> Value:
     return x
 
 
+def _is_left_to_fold(op: Any) -> bool:
+    """Tell whether an exact run must leave a call on weights alone to the fold.
+
+    Under `no_grad` a weight may require gradients where its copy does not, and that picks kernels.
+    """
+    return bool(op.exact and op.root.is_constant and not op.language.is_edge)
+
+
 def _keeps_type(op: Any, x: Any) -> bool:
     """Tell whether the result is proved to have the dtype, device and shape of `x`."""
     if not isinstance(x, Value) or not op.language.is_specialized(op.root.node):
+        return False
+    if _is_left_to_fold(op):
         return False
     before, after = x.type, op.root.type
     if before is None or after is None or before.layout is not after.layout:
@@ -128,6 +138,8 @@ def _reshapes(op: Any, x: Any, shape: Any) -> Any:
 
 
 def _one_reshape(op: Any, x: Value, inner: Value, shape: Any) -> Any:
+    if _is_left_to_fold(op):
+        return None
     if name_of(inner.node) not in ("reshape", "flatten"):
         return (op.reshape if name_of(op.root.node) == "reshape" else op.view)(x, shape)
     # Where the inner call copied, the joined one may give a view with other strides.

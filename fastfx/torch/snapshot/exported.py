@@ -22,8 +22,8 @@ from fastfx.errors import FastfxError
 from fastfx.torch.dialect import settings
 from fastfx.torch.dialect.tensors import tensors_in
 from fastfx.torch.fx.building import graph_module
+from fastfx.torch.fx.checks import Setting, require_settings
 from fastfx.torch.fx.modules import is_valid_target, package_of, shallow_copy
-from fastfx.torch.snapshot.checks import require_value
 from fastfx.torch.snapshot.inputs import check_inputs
 from fastfx.torch.snapshot.traced import caller_of
 
@@ -68,10 +68,9 @@ def export_module(
         if (first := next(iter(graph.nodes))) is not node:
             first.prepend(node)
     with graph.inserting_before(next(node for node in graph.nodes if node.op != "placeholder")):
-        for (name, given), answer in answers.items():
-            asked = graph.call_function(getattr(torch, name), given)
-            require_value(graph, asked, answer, f"torch.{name}({', '.join(map(repr, given))})")
         check_inputs(graph, program, strides=bool(layout_questions))
+    asked = [Setting(getattr(torch, name), given, was) for (name, given), was in answers.items()]
+    require_settings(graph, asked)
     module = graph_module(unlifted, graph, type(model).__name__)
     module.training = model.training
     return module

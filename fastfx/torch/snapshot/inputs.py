@@ -17,7 +17,7 @@ from torch.utils import _pytree as pytree
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 
-from fastfx.torch.snapshot.checks import require, require_tensor, require_value
+from fastfx.torch.fx.checks import require, require_tensor, require_value
 
 
 def check_inputs(graph: fx.Graph, program: ExportedProgram, *, strides: bool) -> None:

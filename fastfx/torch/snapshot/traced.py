@@ -15,9 +15,9 @@ from fastfx.torch.capture.state import LITERALS
 from fastfx.torch.capture.tracer import DirectTracer, TracedValue
 from fastfx.torch.dialect.effects.modules import stock_effect
 from fastfx.torch.fx.building import graph_module
+from fastfx.torch.fx.checks import require_tensor, require_value
 from fastfx.torch.fx.convert import to_fx
 from fastfx.torch.fx.modules import has_stock_call, is_intercepted
-from fastfx.torch.snapshot.checks import require_tensor, require_value
 from fastfx.torch.watching.assumptions import Assumptions
 
 

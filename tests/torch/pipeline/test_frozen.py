@@ -1,7 +1,6 @@
 """What a frozen module or program keeps, and how it is saved."""
 
 import copy
-import io
 import itertools
 import pickle
 import re
@@ -22,19 +21,13 @@ from tests.torch.helpers import (
     compute_nodes,
     history,
     model,
+    reloaded,
     saved_and_loaded,
     weight,
 )
 
 X = torch.linspace(-1, 1, 16).reshape(4, 4)
 FORMS = pytest.mark.parametrize("form", ["module", "program"])
-
-
-def reloaded(program):
-    file = io.BytesIO()
-    torch.export.save(program, file)
-    file.seek(0)
-    return torch.export.load(file)
 
 
 def frozen_as(form, module, x, **options):
@@ -164,6 +157,8 @@ def test_a_graph_with_a_memory_format_is_saved(fold):
         lambda m, x: x.view(2, 2, 4) * m.w.view(4, 2, 2).permute(1, 2, 0).exp(),
         lambda m, x: x[:2, :2] * m.w[1:3, 1:3],
         lambda m, x: x[:3] * (w := m.w.exp())[1:] + (x @ w)[:3] * w.view(-1)[2:6],
+        lambda m, x: x * (w := m.w.exp()) + x * w.view(torch.int32),
+        lambda m, x: x * m.w.view(torch.int32) + x * m.w[0],
     ],
 )
 @FORMS
@@ -172,7 +167,7 @@ def test_the_state_goes_through_safetensors(forward, form):
     safetensors = pytest.importorskip("safetensors.torch")
     module, other = (model(forward, w=weight(4, 4)) for _ in range(2))
     if form == "module":
-        states, other = [fastfx.freeze(module).state_dict()], fastfx.freeze(other)
+        states, other = [saved_and_loaded(fastfx.freeze(module)).state_dict()], fastfx.freeze(other)
     else:
         frozen = fastfx.freeze(torch.export.export(module, (X,)))
         states = [frozen.state_dict, reloaded(frozen).state_dict]

@@ -241,27 +241,3 @@ def test_a_tensor_without_values_is_named():
         x = torch.ones(2, 4)
     with pytest.raises(fastfx.FastfxError, match="no values"):
         fastfx.freeze(module, (x,))
-
-
-@pytest.mark.parametrize("examples", [None, (torch.ones(4, 4),)])
-@torch.no_grad()
-def test_constants_follow_autocast_and_calls_check_it(examples):
-    module, x = Squared(), torch.ones(4, 4)
-    plain = saved_and_loaded(fastfx.freeze(module, examples))
-    with torch.autocast("cpu"):
-        mixed = saved_and_loaded(fastfx.freeze(module, examples))
-        assert_same(mixed(x), module(x))
-        with pytest.raises(AssertionError, match=r"is_autocast_enabled\('cpu'\)=False"):
-            plain(x)
-    with pytest.raises(AssertionError, match=r"is_autocast_enabled\('cpu'\)=True"):
-        mixed(x)
-    with torch.autocast("cpu", torch.float16), pytest.raises(AssertionError, match="bfloat16"):
-        mixed(x)
-
-
-@torch.no_grad()
-def test_constants_that_autocast_leaves_alone_serve_under_any():
-    module = model(lambda m, x: x @ m.w.exp().mul_(2).t(), w=weight(4, 4))
-    frozen, x = fastfx.freeze(module), torch.ones(4, 4)
-    with torch.autocast("cpu"):
-        assert_same(frozen(x), module(x))

@@ -1,0 +1,111 @@
+"""Finding the calls whose results depend on autocast or on the default dtype."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterator
+from itertools import zip_longest
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+
+from fastfx.ir.node import map_arg
+from fastfx.torch.dialect.dialect import GRAPH_MODULES, name_of
+from fastfx.torch.dialect.tensors import obstacle, span_bytes, tensors_in
+from fastfx.torch.fx.checks import Setting, read_setting
+
+
+def call_kind(value: Any) -> Hashable:
+    """Return a key for some arguments, equal for calls that depend on the same settings."""
+    if isinstance(value, Tensor):
+        return value.dtype, value.device, value.shape if not value.is_nested else None
+    if isinstance(value, tuple | list):
+        return tuple(map(call_kind, value))
+    if isinstance(value, dict):
+        return tuple(value), call_kind(tuple(value.values()))
+    return value if isinstance(value, (str, torch.dtype, *GRAPH_MODULES)) else type(value)
+
+
+def autocast_settings(result: Any, call: Callable[[], Any]) -> list[Setting]:
+    """Return the state of autocast on each device where switching it changes a call's result."""
+    found = []
+    for device in {tensor.device.type for tensor in tensors_in(result)} or {"cpu"}:
+        if torch.amp.is_autocast_available(device) and _autocast_changes(result, call, device):
+            found.append(enabled := read_setting(torch.is_autocast_enabled, device))
+            found += [read_setting(torch.get_autocast_dtype, device)] * enabled.value
+    return found
+
+
+def _autocast_changes(result: Any, call: Callable[[], Any], device: str) -> bool:
+    try:
+        with torch.autocast(device, enabled=not torch.is_autocast_enabled(device)):
+            return not have_same_bits(result, call())
+    except RuntimeError:  # As for operands of two dtypes, which only autocast takes.
+        return True
+
+
+def uses_default_dtype(target: Any, operands: Any, result: Any) -> bool:
+    """Tell whether a call computes with floats though no operand says which dtype they have.
+
+    That is judged from the call, since setting another default would affect other threads.
+    """
+    given = list(_leaves(operands))
+    if graphs := [each.graph for each in given if isinstance(each, GRAPH_MODULES)]:
+        return any(_node_uses_default_dtype(node) for graph in graphs for node in graph.nodes)
+    if name_of(target) in ("float", "double", "half", "bfloat16", "cfloat", "cdouble"):
+        return False
+    tensors, results = tensors_in(given), tensors_in(result)
+    if not results or any(map(_is_inexact, tensors)):
+        return False
+    if any(isinstance(each, torch.dtype) for each in given):
+        return False
+    return any(map(_is_inexact, results)) or bool(tensors and float in map(type, given))
+
+
+def _node_uses_default_dtype(node: Any) -> bool:
+    """Judge a node of a nested graph by its examples. Without them, it may."""
+    if node.op == "get_attr" and isinstance(node, fx.Node) and node.graph.owning_module:
+        body = fx.graph_module._get_attr(node.graph.owning_module, node.target)
+        return isinstance(body, nn.Module) and uses_default_dtype(None, body, None)
+    if not node.op.startswith("call"):
+        return False
+    if "val" not in node.meta:
+        return not name_of(node.target).startswith("_assert")
+    operands = map_arg((node.args, node.kwargs), lambda each: each.meta.get("val"))
+    return uses_default_dtype(node.target, operands, node.meta["val"])
+
+
+def _is_inexact(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
+def _leaves(value: Any) -> Iterator[Any]:
+    if isinstance(value, tuple | list | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _leaves(item)
+    else:
+        yield value
+
+
+def have_same_bits(first: Any, second: Any) -> bool:
+    """Compare two results: their structure, and their tensors' dtypes, strides and bits."""
+    pairs = zip_longest(_leaves(first), _leaves(second))
+    return all(
+        _is_same_tensor(a, b) if isinstance(a, Tensor) else repr(a) == repr(b) for a, b in pairs
+    )
+
+
+def _is_same_tensor(first: Tensor, second: Any) -> bool:
+    if not isinstance(second, Tensor) or first.dtype is not second.dtype:
+        return False
+    if obstacle(first) or obstacle(second):  # It is not stored, and has no plain memory.
+        return True
+    if (first.shape, first.stride()) != (second.shape, second.stride()):
+        return False
+    return first.is_set_to(second) or torch.equal(_bytes(first), _bytes(second))
+
+
+def _bytes(tensor: Tensor) -> Tensor:
+    """Return the memory that a tensor spans, which for a broadcast is less than its elements."""
+    span = tensor.detach().as_strided([span_bytes(tensor) // tensor.itemsize], [1])
+    return span.resolve_conj().resolve_neg().view(torch.uint8)
