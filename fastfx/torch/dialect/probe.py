@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator
-from itertools import zip_longest
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, fx, nn
+from torch import Tensor
 
+from fastfx.ir.module import attribute
 from fastfx.ir.node import map_arg
+from fastfx.torch.dialect.comparing import have_same_bits, leaves
 from fastfx.torch.dialect.dialect import GRAPH_MODULES, name_of
-from fastfx.torch.dialect.tensors import obstacle, span_bytes, tensors_in
+from fastfx.torch.dialect.tensors import tensors_in
 from fastfx.torch.fx.checks import Setting, read_setting
 
 
-def call_kind(value: Any) -> Hashable:
+def call_kind(value: Any) -> Any:
     """Return a key for some arguments, equal for calls that depend on the same settings."""
     if isinstance(value, Tensor):
         return value.dtype, value.device, value.shape if not value.is_nested else None
@@ -49,9 +50,9 @@ def uses_default_dtype(target: Any, operands: Any, result: Any) -> bool:
 
     That is judged from the call, since setting another default would affect other threads.
     """
-    given = list(_leaves(operands))
-    if graphs := [each.graph for each in given if isinstance(each, GRAPH_MODULES)]:
-        return any(_node_uses_default_dtype(node) for graph in graphs for node in graph.nodes)
+    given = list(leaves(operands))
+    if graphs := [each for each in given if isinstance(each, GRAPH_MODULES)]:
+        return any(_node_uses_default_dtype(m, node) for m in graphs for node in m.graph.nodes)
     if name_of(target) in ("float", "double", "half", "bfloat16", "cfloat", "cdouble"):
         return False
     tensors, results = tensors_in(given), tensors_in(result)
@@ -62,11 +63,10 @@ def uses_default_dtype(target: Any, operands: Any, result: Any) -> bool:
     return any(map(_is_inexact, results)) or bool(tensors and float in map(type, given))
 
 
-def _node_uses_default_dtype(node: Any) -> bool:
+def _node_uses_default_dtype(module: Any, node: Any) -> bool:
     """Judge a node of a nested graph by its examples. Without them, it may."""
-    if node.op == "get_attr" and isinstance(node, fx.Node) and node.graph.owning_module:
-        body = fx.graph_module._get_attr(node.graph.owning_module, node.target)
-        return isinstance(body, nn.Module) and uses_default_dtype(None, body, None)
+    if node.op == "get_attr":  # It may be the body of a further region.
+        return uses_default_dtype(None, attribute(module, node.target), None)
     if not node.op.startswith("call"):
         return False
     if "val" not in node.meta:
@@ -77,35 +77,3 @@ def _node_uses_default_dtype(node: Any) -> bool:
 
 def _is_inexact(tensor: Tensor) -> bool:
     return tensor.is_floating_point() or tensor.is_complex()
-
-
-def _leaves(value: Any) -> Iterator[Any]:
-    if isinstance(value, tuple | list | dict):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _leaves(item)
-    else:
-        yield value
-
-
-def have_same_bits(first: Any, second: Any) -> bool:
-    """Compare two results: their structure, and their tensors' dtypes, strides and bits."""
-    pairs = zip_longest(_leaves(first), _leaves(second))
-    return all(
-        _is_same_tensor(a, b) if isinstance(a, Tensor) else repr(a) == repr(b) for a, b in pairs
-    )
-
-
-def _is_same_tensor(first: Tensor, second: Any) -> bool:
-    if not isinstance(second, Tensor) or first.dtype is not second.dtype:
-        return False
-    if obstacle(first) or obstacle(second):  # It is not stored, and has no plain memory.
-        return True
-    if (first.shape, first.stride()) != (second.shape, second.stride()):
-        return False
-    return first.is_set_to(second) or torch.equal(_bytes(first), _bytes(second))
-
-
-def _bytes(tensor: Tensor) -> Tensor:
-    """Return the memory that a tensor spans, which for a broadcast is less than its elements."""
-    span = tensor.detach().as_strided([span_bytes(tensor) // tensor.itemsize], [1])
-    return span.resolve_conj().resolve_neg().view(torch.uint8)

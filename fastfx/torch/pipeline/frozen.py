@@ -9,14 +9,14 @@ from typing import Any
 from torch import Tensor
 
 from fastfx.ir.module import GraphModule, attribute, attribute_targets
+from fastfx.torch.dialect.copies import as_parameter, exact_copies
 from fastfx.torch.dialect.tensors import tensors_in
 from fastfx.torch.fx.building import graph_module
 from fastfx.torch.fx.convert import to_fx
 from fastfx.torch.fx.frozen import FrozenModule
 from fastfx.torch.fx.pickling import copy_hooks
-from fastfx.torch.pipeline.baking import FreezingDialect, fold_for_freezing
+from fastfx.torch.pipeline.baking import FreezingDialect, fold_for_freezing, trimmed
 from fastfx.torch.pipeline.bodies import FoldedBody
-from fastfx.torch.pipeline.copies import as_parameter, exact_copies, trimmed
 from fastfx.torch.pipeline.options import FoldOptions
 from fastfx.torch.pipeline.steps import FoldResult
 

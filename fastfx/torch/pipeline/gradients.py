@@ -17,8 +17,8 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from fastfx.analysis.python_effects import words
 from fastfx.ir.code.executor import Executor
+from fastfx.torch.dialect.comparing import have_same_bits
 from fastfx.torch.dialect.dialect import TorchDialect
-from fastfx.torch.dialect.probe import have_same_bits
 from fastfx.torch.dialect.settings import computing_constants
 from fastfx.torch.dialect.tensors import tensors_in
 from fastfx.torch.pipeline.steps import FoldResult
@@ -120,7 +120,7 @@ def _is_noticed(node: Any, certain: Collection[Any]) -> bool:
 
 def _is_one_product(node: Any, certain: Collection[Any]) -> bool:
     """Tell whether a `matmul` is one `mm` in any case. Otherwise it may choose a `bmm`."""
-    examples = [getattr(operand, "meta", {}).get("val") for operand in node.args[:2]]
+    examples: list[Any] = [getattr(operand, "meta", {}).get("val") for operand in node.args[:2]]
     if len(examples) < 2 or not all(isinstance(example, Tensor) for example in examples):
         return False
     left, right = examples

@@ -19,6 +19,7 @@ from torch.export.graph_signature import (
 )
 
 from fastfx.errors import FastfxError
+from fastfx.torch.dialect.copies import as_parameter, exact_copies
 from fastfx.torch.dialect.program import (
     STATE_UPDATES,
     WEIGHTS,
@@ -29,9 +30,8 @@ from fastfx.torch.dialect.program import (
 from fastfx.torch.dialect.tensors import tensors_in
 from fastfx.torch.fx.building import graph_module
 from fastfx.torch.fx.convert import to_fx
-from fastfx.torch.pipeline.baking import FreezingDialect, fold_for_freezing
+from fastfx.torch.pipeline.baking import FreezingDialect, fold_for_freezing, trimmed
 from fastfx.torch.pipeline.contiguous import only_rearranges, store_contiguously
-from fastfx.torch.pipeline.copies import as_parameter, exact_copies, trimmed
 from fastfx.torch.pipeline.options import FoldOptions
 from fastfx.torch.pipeline.steps import FoldResult
 

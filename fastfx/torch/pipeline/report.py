@@ -14,9 +14,9 @@ from torch.export import ExportedProgram
 from fastfx.passes.fold.plan import SIZE_LIMIT
 from fastfx.passes.report import FoldReport, SimplifyReport
 from fastfx.tables import Reason, change_table, count_row, grouped_reasons, size_row
+from fastfx.torch.dialect.copies import storages_of
 from fastfx.torch.dialect.dialect import name_of
 from fastfx.torch.dialect.tensors import tensors_in
-from fastfx.torch.pipeline.copies import storages_of
 
 _BYTES_NEEDED = re.compile(r"would add ([\d,]+) bytes")
 

@@ -24,7 +24,7 @@ def capture_for_freezing(
     """Return a GraphModule that shares a module's weights. Graphs and programs come back as is.
 
     Raises:
-        FastfxError: The module needs example inputs, or `torch.export` refuses it.
+        FastfxError: The module needs example inputs, or `torch.export` refuses or changes it.
     """
     has_examples = example_inputs is not None or example_kwargs is not None
     if dynamic_shapes is not None and not has_examples:
@@ -34,7 +34,7 @@ def capture_for_freezing(
     if has_examples and isinstance(model, nn.Module):
         from fastfx.torch.snapshot.exported import export_module  # It loads sympy.
 
-        return export_module(model, example_inputs, example_kwargs, dynamic_shapes)
+        return export_module(model, _as_call(example_inputs, example_kwargs), dynamic_shapes)
     try:
         if isinstance(model, GRAPH_MODULES):
             raise Untraceable("calling it runs more than its graph")
@@ -44,6 +44,13 @@ def capture_for_freezing(
             f"this {type(model).__name__} cannot be frozen without example inputs, because "
             f"{error}; pass some, as in freeze(model, (x,))"
         ) from None
+
+
+def _as_call(args: Any, kwargs: Mapping[str, Any] | None) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    if isinstance(args, Mapping) and kwargs is None:
+        args, kwargs = (), args
+    args = tuple(args) if isinstance(args, tuple | list) else () if args is None else (args,)
+    return args, dict(kwargs or {})
 
 
 def _is_just_a_graph(model: Any) -> bool:

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import copy
 import functools
 import sys
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from typing import Any
 from unittest import mock
@@ -23,8 +22,9 @@ from fastfx.torch.dialect import settings
 from fastfx.torch.dialect.tensors import tensors_in
 from fastfx.torch.fx.building import graph_module
 from fastfx.torch.fx.checks import Setting, require_settings
-from fastfx.torch.fx.modules import is_valid_target, package_of, shallow_copy
+from fastfx.torch.fx.modules import is_valid_target, package_of
 from fastfx.torch.snapshot.inputs import check_inputs
+from fastfx.torch.snapshot.rehearsal import keeping_generators, rehearse, stand_in
 from fastfx.torch.snapshot.traced import caller_of
 
 # Export bakes in the answers to these, and adds no guard.
@@ -39,18 +39,13 @@ _QUESTIONS = (
 _Answers = dict[tuple[str, tuple[Any, ...]], Any]
 
 
-def export_module(
-    model: nn.Module, args: Any, kwargs: Mapping[str, Any] | None, dynamic_shapes: Any
-) -> fx.GraphModule:
+def export_module(model: nn.Module, examples: Any, dynamic_shapes: Any) -> fx.GraphModule:
     """Export a module, and return a GraphModule whose first nodes check what export assumed."""
-    if isinstance(args, Mapping) and kwargs is None:
-        args, kwargs = (), args
-    args = tuple(args) if isinstance(args, tuple | list) else () if args is None else (args,)
     if isinstance(model, fx.GraphModule):  # Export would run its graph, and not its hooks.
         model = caller_of(model)
-    examples = _without_repeats((args, dict(kwargs or {})))
+    examples = _without_repeats(examples)
     # With gradients off, export would not see where the model turns them off.
-    with _noting_layout_questions() as layout_questions:
+    with _noting_layout_questions() as layout_questions, keeping_generators((model, examples)):
         with torch.inference_mode(False), torch.enable_grad():
             program, answers = _export(model, examples, dynamic_shapes)
         if any(getattr(torch, name)(*given) != was for (name, given), was in answers.items()):
@@ -73,6 +68,7 @@ def export_module(
     require_settings(graph, asked)
     module = graph_module(unlifted, graph, type(model).__name__)
     module.training = model.training
+    rehearse(model, module, examples)
     return module
 
 
@@ -102,8 +98,8 @@ def _export_for_all_sizes(model: nn.Module, examples: Any, shapes: Any) -> Expor
     export = functools.partial(torch.export.export, dynamic_shapes=shapes, strict=False)
     if shapes is not None:
         with suppress(Exception), shape_config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
-            return export(_stand_in(model), *examples)
-    return export(_stand_in(model), *examples)
+            return export(stand_in(model), *examples)
+    return export(stand_in(model), *examples)
 
 
 def _rename_weights(program: ExportedProgram) -> None:
@@ -113,20 +109,6 @@ def _rename_weights(program: ExportedProgram) -> None:
             holder = program.state_dict if spec.target in program.state_dict else program.constants
             holder[name := f"_traced_{index}"] = holder.pop(spec.target)
             spec.target = name
-
-
-def _stand_in(model: nn.Module) -> nn.Module:
-    """Copy all of a model but its tensors: export runs its code, with fake weights swapped in."""
-    memo: dict[int, Any] = {id(tensor): tensor for tensor in tensors_in(model)}
-    copies = {id(module): shallow_copy(module) for module in model.modules()}
-    memo |= copies
-    for each in copies.values():
-        for name, value in vars(each).items():
-            try:
-                vars(each)[name] = copy.deepcopy(value, memo)
-            except (TypeError, RuntimeError, copy.Error):  # Such as a lock or a file.
-                memo[id(value)] = value
-    return copies[id(model)]
 
 
 def _without_repeats(examples: Any) -> Any:

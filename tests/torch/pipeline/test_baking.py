@@ -193,6 +193,7 @@ def attention(self, x):
                 lambda m, x: x @ (m.w * 2)[:, 1:2].t()[..., None].transpose(0, 2)[0],
                 lambda m, x: x.transpose(0, 1) @ (m.w * 2).detach(),
                 lambda m, x: x * torch.linalg.svdvals(m.w)[-1],
+                lambda m, x: torch.kron(x, m.w.sum()),
             )
         ),
     ],

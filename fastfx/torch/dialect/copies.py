@@ -5,16 +5,12 @@ PyTorch chooses by strides, by alignment and, even under `no_grad`, by `requires
 
 from __future__ import annotations
 
-from collections import defaultdict
-from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage, nn
 
-from fastfx.passes.report import FoldReport
-from fastfx.torch.dialect.tensors import obstacle, own_bytes, span_bytes, tensors_in
-from fastfx.torch.pipeline.steps import FoldResult
+from fastfx.torch.dialect.tensors import obstacle, span_bytes, tensors_in
 
 _ALIGNMENT = 64
 
@@ -33,7 +29,7 @@ def exact_copies(originals: list[Tensor]) -> dict[int, Any]:
     """Return a `deepcopy` memo of copies that keep strides and shared storage, even parameters'."""
     memo: dict[int, Any] = {}
     storages: dict[UntypedStorage, UntypedStorage] = {}
-    for tensor in filter(_is_plain, originals):
+    for tensor in filter(is_plain, originals):
         storage = tensor.untyped_storage()
         if storage not in storages:
             storages[storage] = _aligned_copy(tensor, 0, storage.nbytes())
@@ -41,33 +37,12 @@ def exact_copies(originals: list[Tensor]) -> dict[int, Any]:
     return memo
 
 
-def trimmed(result: FoldResult, kept: list[Tensor]) -> tuple[dict[str, Any], FoldReport]:
-    """Return a fold's constants and report, with the memory that no constant reaches dropped.
-
-    A few rows of a table are copied out of it, unless the table is among the `kept` weights.
-    """
-    views: dict[UntypedStorage, dict[str, Tensor]] = defaultdict(dict)
-    for name, value in result.constants.items():
-        if _is_plain(value):
-            views[value.untyped_storage()][name] = value
-    sources = tensors_in([result.work.dialect.source(node) for node in result.plan.sources()])
-    weights = {w.untyped_storage(): own_bytes(w) for w in sources if not obstacle(w)}
-    constants, staying = dict(result.constants), storages_of(kept)
-    added, freed = result.report.bytes_added, result.report.bytes_freed
-    for storage, named in views.items():
-        needed = sum(map(span_bytes, named.values()))
-        if storage not in staying and needed < storage.nbytes():
-            constants |= {name: _cut_out(value) for name, value in named.items()}
-            added += needed - (0 if storage in weights else storage.nbytes())
-            freed += weights.get(storage, 0)
-    return constants, replace(result.report, bytes_added=added, bytes_freed=freed)
-
-
-def _is_plain(value: Any) -> bool:
+def is_plain(value: Any) -> bool:
     return type(value) in (Tensor, nn.Parameter) and not obstacle(value)
 
 
-def _cut_out(view: Tensor) -> Tensor:
+def cut_out(view: Tensor) -> Tensor:
+    """Return a view in a copy of only the memory that it spans."""
     start = int(view.storage_offset()) * view.itemsize if view.numel() else 0
     padding = start % _ALIGNMENT
     storage = _aligned_copy(view, start - padding, start + span_bytes(view))

@@ -1,0 +1,104 @@
+"""`freeze` refuses a module whose calls do something that its exported graph would not."""
+
+import random
+
+import pytest
+import torch
+from torch import nn
+
+import fastfx
+from tests.torch.helpers import assert_same, history, model, weight
+
+pytestmark = pytest.mark.filterwarnings("ignore:The tensor attribute")
+
+X = torch.linspace(-1, 1, 16).reshape(4, 4)
+TOTAL = torch.zeros(4, 4)
+
+
+def build(forward):
+    torch.manual_seed(0)
+    return model(forward, w=weight(4), count=0, seen=[], last=None, sum=torch.zeros(4, 4))
+
+
+def counting(self, x):
+    self.count += 1
+    return x * self.count
+
+
+def appending(self, x):
+    self.seen.append(None)
+    return x * len(self.seen)
+
+
+def recurrent(self, x):
+    y = x if self.last is None else x + self.last
+    self.last = x * 2
+    return y
+
+
+def seeding(self, x):
+    torch.manual_seed(3)
+    return x + torch.rand(4)
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        counting,
+        appending,
+        recurrent,
+        seeding,
+        lambda self, x: x * random.uniform(1, 100),
+        lambda self, x: x + torch.rand(4, generator=torch.Generator().manual_seed(3)),
+    ],
+)
+def test_what_export_would_drop_is_refused_and_nothing_changes(forward):
+    random.seed(0)
+    module = build(forward)
+    state = torch.get_rng_state()
+    with pytest.raises(fastfx.FastfxError, match=r"torch\.export leaves out .* output 0 differs"):
+        fastfx.freeze(module, (X,))
+    assert (module.count, module.seen, module.last) == (0, [], None)
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+def keeping_statistics(self, x):
+    self.count += 1
+    return x * self.w.exp()
+
+
+def caching(self, x):
+    if self.last is None:
+        self.last = self.w.exp()
+    return x * self.last
+
+
+def summing(self, x):
+    self.sum = self.sum + x
+    return self.sum * self.w.exp()
+
+
+def writing_everything(self, x):
+    self.sum.add_(x.mul_(2))
+    return self.sum, torch.rand(4) * self.w.exp()
+
+
+@pytest.mark.parametrize("forward", [keeping_statistics, caching, summing, writing_everything])
+def test_state_that_export_keeps_or_that_no_result_reads_is_taken(forward):
+    module, x = build(forward), X.clone()
+    frozen = fastfx.freeze(module, (x,))
+    assert torch.equal(x, X) and not module.sum.any()
+    assert_same(history(frozen, X), history(module, X))
+
+
+def test_tensors_that_a_copy_would_share_are_not_written():
+    module = model(lambda self, x: self.step(x), norm=nn.BatchNorm1d(4)).train()
+    module.step = lambda x: module.norm(x)
+    fastfx.freeze(module, (X,))
+    assert not module.norm.running_mean.any()
+    fastfx.freeze(build(lambda self, x: _accumulate(x) * self.w), (X,))
+    assert not TOTAL.any()
+
+
+def _accumulate(x):
+    return TOTAL.add_(x)
