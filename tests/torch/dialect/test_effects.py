@@ -49,8 +49,11 @@ def test_every_declared_write_alias_and_draw_is_known():
         lambda t: torch.flatten(x=t),
         lambda t: torch.flatten(a=t),
         lambda t: torch._C._nn.flatten_dense_tensors([t]),
+        lambda t: t.resize_as(t),
+        lambda t: torch.ops.aten.to_dense_backward.default(t, t),
     ],
 )
+@pytest.mark.filterwarnings("ignore:non-inplace resize")
 def test_a_write_through_an_undeclared_view_does_not_reach_a_constant(view):
     class Model(torch.nn.Module):
         def __init__(self):
@@ -65,3 +68,13 @@ def test_a_write_through_an_undeclared_view_does_not_reach_a_constant(view):
     with torch.no_grad():
         folded = fastfx.fold_constants(fx.symbolic_trace(Model()))
         assert [folded(torch.ones(1)).item() for _ in range(2)] == [4, 4]
+
+
+@pytest.mark.filterwarnings("ignore:cov")
+def test_folding_leaves_a_weight_that_cov_may_zero():
+    root, graph = {"w": torch.ones(3, 1), "weights": torch.ones(1)}, fx.Graph()
+    weights = {"aweights": graph.get_attr("weights")}
+    covariance = graph.call_function(torch.cov, (graph.get_attr("w"),), weights)
+    graph.output(graph.call_function(torch.add, (graph.placeholder("x"), covariance)))
+    fastfx.passes.fold_constants(fx.GraphModule(root, graph))
+    assert root["w"].tolist() == [[1]] * 3

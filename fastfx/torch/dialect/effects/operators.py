@@ -48,33 +48,35 @@ _UNDECLARED = {
         to_sparse_bsc to_mkldnn _saturate_weight_to_fp16 _cast_Byte _cast_Char _cast_Double
         _cast_Float _cast_Half _cast_Int _cast_Long _cast_Short _autocast_to_full_precision
         _autocast_to_reduced_precision convert_element_type device_put diff
-        _grad_sum_to_size _pack_padded_sequence""",
+        _grad_sum_to_size _pack_padded_sequence quantize_per_tensor_dynamic""",
         on_input(),
     ),
     **each(
-        """atleast_1d atleast_2d atleast_3d broadcast_tensors meshgrid align_tensors _to_cpu
+        """atleast_1d atleast_2d atleast_3d broadcast_tensors meshgrid align_tensors set
         sparse_coo_tensor sparse_compressed_tensor sparse_csr_tensor sparse_csc_tensor
-        sparse_bsr_tensor sparse_bsc_tensor _sparse_coo_tensor_unsafe histogramdd
-        _sparse_coo_tensor_with_dims_and_tensors _pad_packed_sequence cartesian_prod
-        flatten_dense_tensors unflatten_dense_tensors""",
+        sparse_bsr_tensor sparse_bsc_tensor _sparse_coo_tensor_with_dims_and_tensors histogramdd
+        cartesian_prod flatten_dense_tensors unflatten_dense_tensors""",
         RETURNS_ANY_INPUT,
     ),
     **each("nonzero", Effect(container=True)),
     **each("set_ set_data", Effect(aliases=ALL, writes=ALL)),
     **each(
-        """empty empty_like empty_strided empty_permuted empty_quantized new_empty resize
-        resize_as new_empty_strided _empty_affine_quantized _empty_per_channel_affine_quantized
-        _empty_dim_order""",
+        """empty empty_like empty_strided empty_permuted empty_quantized new_empty _empty_dim_order
+        new_empty_strided _empty_affine_quantized _empty_per_channel_affine_quantized""",
         UNINITIALIZED,
     ),
+    **each("resize resize_as", union(UNINITIALIZED, on_input())),  # The methods give views.
+    # Given weights and a single observation, it zeroes its input.
+    "cov": Effect(writes=on_input().aliases),
     **each(
-        """as_strided as_strided_copy as_strided_scatter is_set_to is_leaf output_nr _version
+        """as_strided as_strided_copy as_strided_scatter is_leaf output_nr _version
         retains_grad is_inference is_pinned""",
         IDENTITY_BOUND,
     ),
     **each("lstm mkldnn_rnn_layer", GRAD_MODE_BOUND),
     **dict.fromkeys(REPEATING, GROWS),
     **each("_backward retain_grad record_stream from_file _print _make_dep_token", UNKNOWN),
+    "is_set_to": UNKNOWN,  # It tells equal values apart, so they must not be merged.
 }
 _CHECKS = ("_assert", "_functional_assert", "sym_constrain_range", "_linalg_check", "_validate")
 
@@ -93,6 +95,9 @@ def overload_rule(overload: OpOverload) -> EffectSpec:
         return UNKNOWN
     for undeclared in _undeclared(name, overload.tags, parameters):
         effect = union(effect, undeclared)
+    # Nothing holds a composite to its schema, and only the public ones have been surveyed.
+    if (name.startswith("_") or name.endswith("_backward")) and _is_composite(overload):
+        effect = union(effect, RETURNS_ANY_INPUT)
     if name.endswith(("_no_training", "_no_update", "_functional")):
         return effect
     if name == "einsum":
@@ -137,6 +142,11 @@ def einsum_rule(node: Any) -> Effect:
 
 def _takes_tensors(overload: OpOverload) -> bool:
     return torch._C._dispatch_has_kernel(overload.name())
+
+
+def _is_composite(overload: OpOverload) -> bool:
+    key = torch._C.DispatchKey.CompositeImplicitAutograd
+    return _takes_tensors(overload) and overload.has_kernel_for_dispatch_key(key)
 
 
 def _parameters(schema: torch.FunctionSchema) -> dict[str, Parameter]:
