@@ -13,7 +13,7 @@ from fastfx.analysis.aliases cimport (
     ESCAPES, HAS_MUTABLE_LITERAL, OF_SOURCE, AliasSets, group_of, is_written, state_of,
 )
 
-from operator import getitem
+from operator import getitem, is_
 
 from fastfx.passes.subject import Subject
 
@@ -144,7 +144,8 @@ cdef Ints distinct_operands(AliasSets storage):
         if flow.ops[i] == CALL_FUNCTION:
             kind = storage.effects.kinds.at[i]
             if needs.at[kind] < 0:
-                needs.at[kind] = storage.effects.dialect.needs_distinct_inputs(flow.targets[i])
+                target, dialect = flow.targets[i], storage.effects.dialect
+                needs.at[kind] = target is is_ or dialect.needs_distinct_inputs(target)
             if needs.at[kind]:
                 for k in range(flow.input_start[i], flow.input_start[i + 1]):
                     marks.at[flow.inputs[k]] = True

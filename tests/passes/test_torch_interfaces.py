@@ -1,12 +1,14 @@
 """The passes on exported programs, in PyTorch's PassManager, and on methods of other objects."""
 
 import io
+import operator
 import queue
 
 import pytest
 
 import fastfx
 from fastfx import passes
+from tests.passes.building import graph_of
 
 torch = pytest.importorskip("torch")
 
@@ -139,3 +141,23 @@ def test_the_operands_of_a_cond_stay_apart():
     program = torch.export.export(Choosing(), (x,))
     assert passes.eliminate_common_subexpressions(program)
     assert torch.equal(program.run_decompositions().module()(x), Choosing()(x))
+
+
+def test_a_module_that_is_passed_in_is_still_converted():
+    def forward(x, layer):
+        layer.cpu().double()
+        x.sin().float()
+        return x
+
+    module, layer = torch.fx.symbolic_trace(forward), torch.nn.Linear(1, 1)
+    passes.eliminate_dead_code(module)
+    module(X, layer)
+    assert layer.weight.dtype is torch.float64 and "sin" not in module.code
+
+
+@pytest.mark.parametrize("same", [operator.is_, torch.ops.aten.is_set_to.default])
+def test_equal_values_that_are_compared_by_identity_stay_two(same):
+    graph = graph_of(lambda b, x: b(same, b(torch.sin, x), b(torch.sin, x)))
+    module = fastfx.GraphModule({}, graph)
+    passes.eliminate_common_subexpressions(module)
+    assert module(X) is False

@@ -30,6 +30,7 @@ ARRAY_METHODS = words("""
     type_as unbind unflatten unfold unsqueeze var view view_as
 """)
 _TENSORS_ALONE = {name for name in ARRAY_METHODS - {"split"} if not hasattr(np.ndarray, name)}
+_CONVERSIONS = words("bfloat16 cpu cuda double float half to")
 Lookup = Callable[[str], Any]  # from a dotted target to what it names
 _UNDECLARED: Any = object()
 
@@ -52,7 +53,7 @@ class Receivers:
         if receiver.op == "get_attr":
             return isinstance(attribute(receiver.target), Tensor)
         # A trailing underscore is PyTorch's own way to name a write.
-        if node.target in ARRAY_METHODS or node.target.endswith("_"):
+        if node.target.endswith("_") or (node.target in ARRAY_METHODS and not _may_convert(node)):
             return True
         if receiver not in self._tensors:
             for each in node.graph.nodes:
@@ -80,5 +81,14 @@ def _works_on_tensors(node: Any, attribute: Lookup) -> bool:
     if node.op == "call_module":
         return _is_torchs(type(attribute(node.target)))
     if node.op == "call_method":
-        return node.target in _TENSORS_ALONE
+        return node.target in _TENSORS_ALONE and not _may_convert(node)
     return node.op == "call_function" and _is_torchs(node.target)
+
+
+def _may_convert(node: Any) -> bool:
+    """Tell whether a call may convert a module in place: `layer.to(x)`, with its result unused."""
+    while node.op == "call_method" and node.target in _CONVERSIONS and len(node.users) <= 1:
+        if not node.users:
+            return True
+        (node,) = node.users
+    return False
