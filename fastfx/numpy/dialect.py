@@ -8,6 +8,7 @@ import types
 import warnings
 from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from operator import getitem
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ import numpy as np
 from fastfx.analysis.dialect import PURE, UNKNOWN, Dialect, Effect
 from fastfx.analysis.python_effects import python_effect
 from fastfx.ir.module import Attributes, attribute
-from fastfx.numpy.effects import function_effect, method_effect
+from fastfx.numpy.effects import AMBIGUOUS_METHODS, function_effect, method_effect
 from fastfx.numpy.sizes import allocated_size, is_plain_array, owner_of, stored_size
 from fastfx.passes.fold.names import unused_names
 from fastfx.passes.fold.quantization import DEQUANTIZES, is_dequantized, may_be_quantized
@@ -64,6 +65,8 @@ class NumpyDialect(Dialect):
         is_attribute = getattr(receiver, "op", None) == "get_attr"
         if is_attribute and self.target_effect("get_attr", receiver.target) is _OPAQUE:
             return UNKNOWN  # Any object may have a method with the name of one of an array's.
+        if node.target in AMBIGUOUS_METHODS and not self._gives_array(receiver):
+            return UNKNOWN
         return method_effect(node.target, node.args, node.kwargs)
 
     def is_array(self, node: Any) -> bool:
@@ -75,7 +78,7 @@ class NumpyDialect(Dialect):
 
     def exclude_hidden_writes(self, sources: Iterable[Any]) -> bool:
         code = [code for target, code in self._unknown_code.values() if target not in self.pure]
-        hidden = self._hidden_writes = set(_reachable(code))
+        hidden = self._hidden_writes = set(reachable(code))
         return bool(code) and any(not hidden.isdisjoint(self.storages(node)) for node in sources)
 
     def is_immutable(self, kind: type) -> bool:
@@ -117,12 +120,24 @@ class NumpyDialect(Dialect):
         """Return names for `count` constants that the module does not have yet."""
         return unused_names("_folded_constant", count, lambda name: hasattr(self.root, name))
 
+    def _gives_array(self, node: Any) -> bool:
+        """Tell whether a node is known to give an array, by its annotation or by its origin."""
+        while hasattr(node, "op") and not self.is_array(node):
+            if node.op == "get_attr":
+                return is_plain_array(self._find(node.target))
+            if node.op == "call_function" and node.target not in (getitem, getattr):
+                return not function_effect(node.target, node.args, node.kwargs).unknown
+            if node.op not in ("call_function", "call_method") or not node.args:
+                return False
+            node = node.args[0]
+        return hasattr(node, "op") or is_plain_array(node)
+
     def _find(self, target: str) -> Any:
         return _ABSENT if self.root is None else attribute(self.root, target, _ABSENT)
 
     def _keys(self, target: str) -> Iterator[Hashable]:
         """Name an attribute's memory, and the objects through which it could be replaced."""
-        yield from _reachable(self._find(target))
+        yield from reachable(self._find(target))
         while target := target.rpartition(".")[0]:
             parent = self._find(target)
             if not isinstance(parent, Attributes):
@@ -153,7 +168,7 @@ def _is_constant(value: Any) -> bool:
     return isinstance(value, _SCALARS) or (type(value) is tuple and all(map(_is_constant, value)))
 
 
-def _reachable(start: Any) -> Iterator[Hashable]:
+def reachable(start: Any) -> Iterator[Hashable]:
     """Name the arrays and the other mutable objects that code given `start` can get at."""
     seen: set[int] = set()
     stack = [start]

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from fastfx.analysis.dialect import ALL, PURE, RANDOM, UNKNOWN, VIEW, Effect
-from fastfx.analysis.python_effects import python_effect
+from fastfx.analysis.python_effects import python_effect, words
 
 _GROWS = Effect(grows=True)
 _ALIASES = Effect(aliases=ALL)
@@ -54,16 +54,18 @@ _METHODS_BY_OUT = {
     5: "trace",
 }
 _METHODS = {
-    **dict.fromkeys(["argsort", "item", "repeat", "searchsorted", "tobytes", "tolist"], PURE),
+    **dict.fromkeys(["argsort", "item", "repeat", "searchsorted", "tobytes"], PURE),
     # `flatten` copies an array, but a graph with no module may be running on tensors.
     **dict.fromkeys(["conj", "conjugate", "diagonal", "flatten", "ravel", "reshape"], VIEW),
     **dict.fromkeys(["squeeze", "swapaxes", "transpose", "view"], VIEW),
     **dict.fromkeys(["fill", "partition", "put", "sort"], Effect(aliases=(0,), writes=(0,))),
     "astype": PURE,
     "copy": Effect(aliases=(0,), joins=True),
-    "nonzero": _MANY,
+    **dict.fromkeys(["nonzero", "tolist"], _MANY),
     "round": VIEW,
 }
+#: Queues, streams and loggers have these too, so the name alone does not tell what a call does.
+AMBIGUOUS_METHODS = words("compress fill put take trace")
 _METHOD_OUT = {name: at for at, names in _METHODS_BY_OUT.items() for name in names.split()}
 _FIELDS = {
     **dict.fromkeys(["dtype", "itemsize", "nbytes", "ndim", "shape", "size", "strides"], PURE),
@@ -124,7 +126,10 @@ def _listed_effect(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any])
     if function is np.where and len(args) == 3:
         return _GROWS
     out = _OUT_POSITIONS.get(function, positions.get("out", len(args)))
-    return _with_out(_EFFECTS[id(function)], out, args, kwargs)
+    effect = _EFFECTS[id(function)]
+    if passed("returned", False) is not False or passed("retstep", False) is not False:
+        effect = replace(effect, container=True)
+    return _with_out(effect, out, args, kwargs)
 
 
 @functools.cache

@@ -13,6 +13,7 @@ from fastfx.formats import check_format
 from fastfx.ir.code.executor import Executor
 from fastfx.ir.graph import Graph
 from fastfx.ir.module import GraphModule, attribute, attribute_targets
+from fastfx.numpy.copies import copy_arrays
 from fastfx.numpy.dialect import NumpyDialect
 from fastfx.numpy.language import NumpyLanguage
 from fastfx.numpy.sizes import is_plain_array, owner_of
@@ -44,12 +45,13 @@ def freeze(
     pure: Collection[Any] = (),
     size_limit: int = SIZE_LIMIT,
 ) -> GraphModule:
-    """Return a plain module that holds the constants, and only the arrays it still reads."""
+    """Return a plain module that holds the constants, and copies of the arrays it still reads."""
     original = _unfolded(model)
     source = copy.copy(original)
     dialect = NumpyDialect(source, pure)
     plan = _find(original.graph, dialect, skip, size_limit=size_limit)
     frozen = GraphModule(source, plan.remaining_graph(dialect.attach(plan.values)))
+    copy_arrays(frozen)
     if not hasattr(frozen, "report"):  # The model's own attribute of that name comes first.
         frozen.report = plan.report
     return frozen

@@ -109,6 +109,7 @@ def test_keywords_that_change_the_effect():
     assert effects.function_effect(np.array, (a,), {"copy": None}).aliases
     assert effects.method_effect("astype", (a, float), {"copy": False}).aliases
     assert effects.function_effect(np.clip, (a, 0, 1), {"out": a}).writes
+    assert effects.function_effect(np.average, (a,), {"returned": True}).container
     draw = effects.function_effect(np.random.default_rng().random, (2, float, a), {})
     assert draw.random and 2 in draw.writes
 

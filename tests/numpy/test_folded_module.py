@@ -3,7 +3,9 @@
 import copy
 import operator
 import pickle
+import queue
 import warnings
+import zlib
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -227,3 +229,52 @@ def test_a_constant_is_added_into_an_input_only_if_that_cannot_be_a_list(kind):
     folded = fastfx.fold_constants(module)
     assert folded.report.folded == (("exp",) if kind else ())
     assert folded(np.ones(2)).tolist() == [2, 2]
+
+
+def test_a_frozen_module_is_a_snapshot():
+    original = model()
+    frozen, expected = fastfx.freeze(original), original(2.0)
+    original.v += 1
+    original.w += 1
+    assert same(frozen(2.0), expected)
+
+
+def test_a_frozen_modules_state_is_its_own_and_keeps_its_overlaps():
+    def body(b, x):
+        b(operator.iadd, b.tail, x)
+        return b(np.multiply, b.backwards, b.rows)
+
+    def counter():
+        state = np.arange(6.0)
+        rows = np.broadcast_to(state[1:2], (2, 6))
+        return module_of(body, tail=state[1:], backwards=state[::-1], rows=rows)
+
+    original, expected = counter(), counter()
+    frozen = fastfx.freeze(original)
+    assert all(same(frozen(1.0), expected(1.0)) for _ in range(2))
+    assert original.tail.tolist() == [1, 2, 3, 4, 5]
+    assert (frozen.rows.strides, frozen.rows.flags.writeable) == ((0, 0), False)
+
+
+def test_a_method_that_arrays_also_have_is_not_trusted_on_another_object():
+    def body(b, sink, streams):
+        b("put", sink, b(np.exp, b.w))
+        b("compress", b(operator.getitem, streams, 0), b"text")
+        return b(float, b("trace", b("transpose", b(np.negative, b.v))))
+
+    frozen = fastfx.freeze(module_of(body, w=np.zeros(2), v=np.eye(2)))
+    sink, stream = queue.Queue(), zlib.compressobj(wbits=-15)
+    for _ in range(2):
+        assert frozen(sink, [stream]) == -2
+        sink.queue[0] += 1
+    assert [item.tolist() for item in sink.queue] == [[3, 3], [1, 1]]
+    assert zlib.decompress(stream.flush(), -15) == b"texttext" and "trace" not in calls(frozen)
+
+
+def test_the_rows_of_a_list_that_the_caller_gets_are_new_each_time():
+    def body(b, x):
+        return b(operator.add, b("tolist", b.w), x)
+
+    frozen = fastfx.freeze(module_of(body, w=np.zeros((1, 1))))
+    frozen([])[0].append(1)
+    assert frozen([]) == [[0]]

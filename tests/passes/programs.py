@@ -135,17 +135,22 @@ def observe(kit, module, weights, *, caller_writes=True, same_input=False):
     return seen
 
 
-def check_pass(kit, transform, seeds, **options):
-    """Assert that `transform`, from module to module, keeps results. Count the nodes it removes."""
+def check_pass(kit, transform, seeds, *, copies=False, **options):
+    """Assert that `transform`, from module to module, keeps results. Count the nodes it removes.
+
+    With `copies`, the new module has its own copies of the weights that it reads.
+    """
     removed = 0
     for seed in seeds:
+        original, originals = random_module(kit, seed)
         module, weights = random_module(kit, seed)
-        expected = observe(kit, module, weights, same_input=seed % 2, **options)
-        module, weights = random_module(kit, seed)
-        before = len(module.graph.nodes)
         module = transform(module)
         module.graph.lint()
-        removed += before - len(module.graph.nodes)
+        removed += len(original.graph.nodes) - len(module.graph.nodes)
+        if copies:
+            weights = {name: getattr(module, name) for name in weights if hasattr(module, name)}
+            originals = {name: originals[name] for name in weights}
+        expected = observe(kit, original, originals, same_input=seed % 2, **options)
         assert observe(kit, module, weights, same_input=seed % 2, **options) == expected, seed
     return removed
 

@@ -72,7 +72,7 @@ def test_fold_constants(kit, seeds):
 @pytest.mark.parametrize("size_limit", [0, 1 << 20])
 def test_freezing_numpy(size_limit):
     freeze = functools.partial(fastfx.freeze, size_limit=size_limit)
-    assert check_pass(NumpyKit(), freeze, range(300), caller_writes=False) > 300
+    assert check_pass(NumpyKit(), freeze, range(300), copies=True, caller_writes=False) > 300
 
 
 def test_all_passes_to_a_fixed_point(kit, seeds):
