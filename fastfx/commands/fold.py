@@ -39,14 +39,13 @@ def run_program(args: argparse.Namespace, **fold_options: Any) -> int:
     """Freeze a saved program, with any further `FoldOptions`, and print the report."""
     console.reserve_standard_descriptors()
     require("torch")
-    from fastfx.torch.pipeline.files import freeze_file, skip_named
+    from fastfx.torch.pipeline.files import freeze_file
     from fastfx.torch.pipeline.options import FoldOptions
 
     if args.size_limit is not None:
         fold_options["size_limit"] = args.size_limit
-    chosen = FoldOptions(skip=skip_named(args.skip) if args.skip else None, **fold_options)
-    check = options.check_inputs(args)
-    return run_on_files(args, freeze_file, options=chosen, check=check, dry_run=args.dry_run)
+    keywords = {"skip": args.skip, "check": options.check_inputs(args), "dry_run": args.dry_run}
+    return run_on_files(args, freeze_file, options=FoldOptions(**fold_options), **keywords)
 
 
 def run_onnx(args: argparse.Namespace, function: Callable[..., Any]) -> int:

@@ -9,6 +9,7 @@ _ADVICE = {
     "a weight that requires gradients": "run under torch.no_grad(), or set requires_grad=False",
     "random numbers": "call eval() on the model if it is dropout",
     "changes its module's state": "call eval() on the model if it is a batch norm",
+    "batch_norm": "call eval() on the model",
     "meta tensor": "load the weights first",
     "memory has been released": "load the weights first",
     "the caller gets it": "return a clone() of it, and the rest will fold",

@@ -6,6 +6,7 @@ import copy
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.export import ExportedProgram
@@ -44,12 +45,21 @@ def _inputs(program: ExportedProgram, arrays: Mapping[str, Any]) -> Any:
     else:
         examples = [None] * len(names)
     leaves = [
-        torch.as_tensor(arrays[name], device=getattr(example, "device", None))
-        if name in arrays
-        else example
+        _in_place_of(example, name, arrays[name]) if name in arrays else example
         for name, example in zip(names, examples, strict=True)
     ]
     return pytree.tree_unflatten(leaves, program.call_spec.in_spec)
+
+
+def _in_place_of(example: Any, name: str, array: Any) -> Any:
+    """Return an array as the input that an example stands for: a tensor, or a Python value."""
+    try:
+        if isinstance(example, int | float | str):
+            return np.asarray(array).item()
+        return torch.as_tensor(array, device=getattr(example, "device", None))
+    except (TypeError, ValueError) as error:
+        cause = str(error).partition(". ")[0]
+        raise FastfxError(f"the array for {name!r} cannot be that input: {cause}") from None
 
 
 def _run(program: ExportedProgram, inputs: Any, label: str) -> list[Any]:

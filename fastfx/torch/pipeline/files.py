@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import io
 import os
+import re
 import warnings
 import zipfile
 from collections.abc import Callable, Collection, Mapping
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO, cast
@@ -22,7 +24,7 @@ from fastfx.torch.dialect.dialect import name_of
 from fastfx.torch.pipeline.check import compare
 from fastfx.torch.pipeline.options import FoldOptions
 from fastfx.torch.pipeline.programs import freeze_program
-from fastfx.torch.pipeline.report import ProgramReport, report_on, weight_bytes
+from fastfx.torch.pipeline.report import ProgramReport, nodes_of, report_on, weight_bytes
 
 Progress = Callable[[str, int, int], object]
 
@@ -32,6 +34,7 @@ def freeze_file(
     dst: str | os.PathLike[str],
     options: FoldOptions | None = None,
     *,
+    skip: Collection[str] = (),
     check: bool | Mapping[str, Any] = False,
     dry_run: bool = False,
     progress: Progress | None = None,
@@ -39,11 +42,15 @@ def freeze_file(
     """Freeze the program in `src`. `dst` appears whole or not at all, and may be `src`.
 
     Args:
+        skip: The names of nodes or operators that stay, in place of `options.skip`.
         check: Write only if the outputs are unchanged on the program's example inputs, or on these
             arrays, by input name.
         progress: Called now and then with a stage, and the work done and to do in it.
     """
     tell = progress or (lambda stage, done, total: None)
+    options = options or FoldOptions()
+    if skip:
+        options = replace(options, skip=lambda node: not _names_of(node).isdisjoint(skip))
     with warnings.catch_warnings(), ExitStack() as stack:
         warnings.simplefilter("ignore", FutureWarning)  # PyTorch's, about its own internals.
         warnings.filterwarnings("ignore", "No complete tensor")  # Of a part of a storage.
@@ -51,7 +58,7 @@ def freeze_file(
         tell("reading", 0, 1)
         program, extra_files = _load(src)
         frozen = freeze_program(
-            program, options or FoldOptions(), copy_weights=False, progress=partial(tell, "folding")
+            program, options, copy_weights=False, progress=partial(tell, "folding")
         )
         target = stack.enter_context(temporary_folder(None)) / "draft.pt2" if dry_run else dst
         file = stack.enter_context(Outputs()).create(target, like=Path(src))
@@ -63,13 +70,18 @@ def freeze_file(
             arrays = None if check is True else check
             difference = compare(program, _load(file.name)[0], arrays)
         sizes = os.path.getsize(src), os.path.getsize(file.name)
-    return report_on(program, frozen, sizes, () if dry_run else (os.fspath(dst),), difference)
+    report = report_on(program, frozen, sizes, () if dry_run else (os.fspath(dst),), difference)
+    return replace(report, notes=_unmatched_names_note(program, skip))
 
 
-def skip_named(names: Collection[str]) -> Callable[[Any], bool]:
-    """Return a `skip` for the nodes that have one of some names, or call such an operator."""
-    wanted = set(names)
-    return lambda node: not wanted.isdisjoint((node.name, name_of(node.target), str(node.target)))
+def _names_of(node: Any) -> set[str]:
+    return {node.name, name_of(node.target), str(node.target)}
+
+
+def _unmatched_names_note(program: ExportedProgram, names: Collection[str]) -> tuple[str, ...]:
+    """Say which of the names to skip belong to no node: they may be misspelt."""
+    unmatched = sorted(set(names).difference(*map(_names_of, nodes_of(program)))) if names else ()
+    return (f"there is no node to skip for {', '.join(map(repr, unmatched))}",) if unmatched else ()
 
 
 class _Writer(io.RawIOBase):
@@ -123,8 +135,17 @@ def _load(path: str | os.PathLike[str]) -> tuple[ExportedProgram, dict[str, Any]
         except OSError:
             raise
         except Exception as error:
-            cause = str(error).strip().partition("\n")[0].partition(". ")[0]
-            raise FastfxError(f"{name} cannot be read by torch.export.load: {cause}") from error
+            raise FastfxError(f"{name} {_why_unreadable(error)}") from error
     if list(contents.exported_programs) != ["model"] or contents.aoti_runners:
         raise FastfxError(f"{name} must hold one exported program and no compiled code")
     return contents.exported_programs["model"], contents.extra_files
+
+
+def _why_unreadable(error: Exception) -> str:
+    if missing := re.search(r"failed to resolve (\S+) to an operator", str(error)):
+        return (
+            f"calls {missing[1]}, which PyTorch does not define: in Python, import the library "
+            "that does, and give the loaded program to fastfx.freeze"
+        )
+    cause = str(error).strip().partition("\n")[0].partition(". ")[0]
+    return f"cannot be read by torch.export.load: {cause:.200}"

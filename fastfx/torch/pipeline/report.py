@@ -30,6 +30,7 @@ class ProgramReport:
         skipped: Its reasons, each with the node's operator and any option that would help.
         files: The file that was written. A dry run has none.
         difference: The largest that the check found in any output, if there was a check.
+        notes: What else the user should know, such as a name to skip that no node has.
     """
 
     fold: FoldReport
@@ -40,6 +41,7 @@ class ProgramReport:
     files: tuple[str, ...]
     skipped: tuple[dict[str, str], ...]
     difference: float | None
+    notes: tuple[str, ...] = ()
 
     @property
     def nodes(self) -> tuple[int, int]:
@@ -63,6 +65,7 @@ class ProgramReport:
         lines += grouped_reasons("not folded:", (Reason(*each.values()) for each in self.skipped))
         if isinstance(self.fold, SimplifyReport):
             lines += ["", str(self.fold.rules)]
+        lines += [f"note: {note}" for note in self.notes]
         if self.difference is not None:
             verdict = f"differ by at most {self.difference:.2g}" if self.difference else "are equal"
             lines.append(f"check passed: the outputs {verdict}")
@@ -104,20 +107,24 @@ def _weights(program: ExportedProgram) -> list[Any]:
     return tensors_in([program.state_dict, program.constants])
 
 
-def _calls(program: ExportedProgram) -> Iterator[tuple[str, str]]:
-    """Yield the name and the operator of each call."""
+def nodes_of(program: ExportedProgram) -> Iterator[fx.Node]:
+    """Yield the nodes of a program, at every depth."""
     for module in program.graph_module.modules():
         if isinstance(module, fx.GraphModule):
-            calls = (node for node in module.graph.nodes if node.op.startswith("call"))
-            yield from ((node.name, name_of(node.target)) for node in calls)
+            yield from module.graph.nodes
+
+
+def _calls(program: ExportedProgram) -> Iterator[tuple[str, str]]:
+    """Yield the name and the operator of each call."""
+    return ((n.name, name_of(n.target)) for n in nodes_of(program) if n.op.startswith("call"))
 
 
 def _advice(reason: str) -> dict[str, str]:
-    """Return a reason, with its advice on size in the words of the command line."""
+    """Return a reason, with its advice in the words of the command line."""
     if size := _BYTES_NEEDED.search(reason):
         limit = max(int(size[1].replace(",", "")), SIZE_LIMIT + 1)
         return {
             "reason": reason.partition(": raise size_limit")[0],
             "option": f"--size-limit {limit}",
         }
-    return {"reason": reason}
+    return {"reason": reason.replace("list it in pure=", "call fastfx.freeze with it in pure=")}

@@ -57,6 +57,24 @@ def test_a_check_on_given_inputs(source, tmp_path):
         freeze_file(source, tmp_path / "out.pt2", check={"x": ones[:2]})
     with pytest.raises(FastfxError, match="no input 'y', only x, gain"):
         freeze_file(source, tmp_path / "out.pt2", check={"y": ones})
+    with pytest.raises(FastfxError, match="the array for 'x' cannot be that input"):
+        freeze_file(source, tmp_path / "out.pt2", check={"x": np.array(["text"])})
+
+
+def test_a_misspelt_name_to_skip_is_noted(source, capfd):
+    _, out, _ = fold(capfd, source, "--dry-run", "--skip", "aten.t.default", "mull")
+    assert "note: there is no node to skip for 'mull'\n" in out
+
+
+def test_an_operator_of_another_library_is_named(tmp_path, capfd):
+    with torch.library._scoped_library("fastfx_absent", "DEF") as library:
+        library.define("twice(Tensor x) -> Tensor")
+        library.impl("twice", lambda x: x * 2, "CompositeExplicitAutograd")
+        module = model(lambda self, x: x + torch.ops.fastfx_absent.twice(self.w), w=weight(4))
+        torch.export.save(torch.export.export(module, (X,)), tmp_path / "in.pt2")
+        assert "call fastfx.freeze" in fold(capfd, tmp_path / "in.pt2", "--dry-run")[1]
+    status, _, error = fold(capfd, tmp_path / "in.pt2", "--dry-run")
+    assert status == 1 and "calls torch.ops.fastfx_absent.twice.default, which" in error
 
 
 def test_a_failed_check_writes_nothing(source, tmp_path):
