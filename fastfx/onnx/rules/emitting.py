@@ -34,15 +34,17 @@ class Emitter:
     def __init__(self, model: Model, inference: Inference) -> None:
         self._model, self._inference = model, inference
         self.made: set[Node] = set()
-        self._plain_operators: dict[Hashable, Operator] = {}  # those without attributes
-        self._checked: dict[Hashable, Operator] = {}  # for calls on so many nodes, and no more
+        self._operators: dict[Hashable, Operator] = {}  # those without attributes
 
     def call(self, label: str, args: Sequence[Any], kwargs: dict[str, Any], root: Node) -> Node:
         """Add a call of an operator that is named as in a report. Return the node itself."""
         builder = Builder(self._model, root)
-        form = not kwargs and set(map(type, args)) == {Node} and (builder.scope, label, len(args))
-        if form in self._checked:
-            return self._apply(builder, self._checked[form], list(args))
+        # A call on nodes alone needs no checks once one on as many nodes has passed them.
+        nodes_alone = len(args) if not kwargs and set(map(type, args)) == {Node} else 0
+        key = builder.scope, label, nodes_alone, kwargs.get("_outputs")
+        operator = self._operators.get(key)
+        if nodes_alone and operator is not None:
+            return self._apply(builder, operator, list(args))
         attributes = dict(kwargs)
         outputs = attributes.pop("_outputs", None)
         if "::" in label:
@@ -53,14 +55,10 @@ class Emitter:
             inputs = self._inputs(builder, known, _bind(label, known, args, attributes))
             _check_attributes(label, builder.scope.opset, known, attributes)
             outputs = outputs or known.outputs
-        key = builder.scope, label, outputs
-        operator = None if attributes else self._plain_operators.get(key)
-        if operator is None:
+        if operator is None or attributes:
             operator = self._operator(builder, label, attributes, outputs or 1)
             if not attributes:
-                self._plain_operators[key] = operator
-        if form:
-            self._checked[form] = operator
+                self._operators[key] = operator
         return self._apply(builder, operator, inputs)
 
     def _operator(
