@@ -1,6 +1,7 @@
 """Random programs with views, writes and random draws give the same folded and unfolded."""
 
 import operator
+import os
 import random
 
 import pytest
@@ -98,3 +99,63 @@ def test_random_programs_whose_weights_are_dear_to_check(monkeypatch):
             for weight in (*original.state_dict().values(), *subject.state_dict().values()):
                 weight.data.add_(1)
     assert declined > 40
+
+
+def without_grad(a, b):
+    with torch.no_grad():
+        return a @ b
+
+
+def attend(a, b):
+    return F.scaled_dot_product_attention(a[None], a[None], a[None], attn_mask=b)[0]
+
+
+# Among these, PyTorch picks kernels by strides and by `requires_grad`.
+KERNEL_STEPS = [
+    *(torch.matmul, F.linear, attend) * 2,
+    without_grad,
+    operator.mul,
+    lambda a, b: a.tanh(),
+    lambda a, b: a.clone(),
+    lambda a, b: a.detach(),
+    lambda a, b: a.mT,
+    lambda a, b: a.transpose(0, 1),
+    lambda a, b: a[None],
+    lambda a, b: a[0],
+    lambda a, b: F.layer_norm(a, a.shape[-1:]),
+    lambda a, b: (a * 2).add_(b),
+]
+
+
+class RandomKernels(nn.Module):
+    def __init__(self, seed, x):
+        super().__init__()
+        rng, self.steps = random.Random(seed), []
+        self.a, self.b = (nn.Parameter(torch.randn(48, 48) / 7) for _ in range(2))
+        self.c = nn.Parameter(torch.randn(2, 48, 48) / 7, requires_grad=rng.random() < 0.5)
+        while len(self.steps) < 8:
+            count = 4 + len(self.steps)
+            self.steps.append((rng.choice(KERNEL_STEPS), *rng.choices(range(count), k=2)))
+            try:
+                self(x)
+            except (RuntimeError, IndexError):
+                del self.steps[-1]
+
+    def forward(self, x):
+        values = [x, self.a, self.b, self.c]
+        for step, first, second in self.steps:
+            values.append(step(values[first], values[second]))
+        return [x @ value if value.shape == (48, 48) else x.sum() * value for value in values[4:]]
+
+
+@pytest.mark.parametrize("seed", range(6 * int(os.environ.get("FASTFX_TEST_SCALE", "1"))))
+def test_random_programs_freeze_for_each_grad_mode(seed):
+    torch.manual_seed(seed)
+    x = torch.randn(2, 48, 48)
+    program = torch.export.export(RandomKernels(seed, x), (x,))
+    results = fastfx.freeze(program), fastfx.simplify(program, exact=True)
+    original, *frozen = (each.module() for each in (program, *results))
+    for given in x, x.transpose(0, 1).contiguous().transpose(0, 1):
+        for mode in torch.no_grad, torch.enable_grad:
+            with mode():
+                assert_same([each(given) for each in frozen], [original(given)] * 2)
