@@ -86,6 +86,8 @@ _EFFECTS = {
 def function_effect(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Effect:
     """Return the effect of calling a function on these arguments, some of which are nodes."""
     owner = getattr(function, "__self__", None)
+    if _asks_for_objects(args, kwargs):
+        return UNKNOWN
     if id(function) in _EFFECTS:
         return _listed_effect(function, args, kwargs)
     if _is_numeric_ufunc(function):
@@ -105,11 +107,21 @@ def function_effect(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
 
 def method_effect(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Effect:
     """Return the effect of an array's method. `args` starts with the array."""
+    if _asks_for_objects(args, kwargs):
+        return UNKNOWN
     if name in _METHOD_OUT:
         return _with_out(_METHODS.get(name, PURE), _METHOD_OUT[name], args, kwargs)
     if name == "astype" and (len(args) > 5 or kwargs.get("copy", True) is not True):
         return VIEW
     return _METHODS.get(name, UNKNOWN)
+
+
+def _asks_for_objects(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Tell whether a call names the object dtype, whose arrays keep what is put in them."""
+    return any(
+        isinstance(value, type | str | np.dtype) and value in (object, np.object_, "O", "object")
+        for value in (*args, kwargs.get("dtype"))
+    )
 
 
 def _listed_effect(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Effect:

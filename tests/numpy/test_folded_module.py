@@ -278,3 +278,13 @@ def test_the_rows_of_a_list_that_the_caller_gets_are_new_each_time():
     frozen = fastfx.freeze(module_of(body, w=np.zeros((1, 1))))
     frozen([])[0].append(1)
     assert frozen([]) == [[0]]
+
+
+@pytest.mark.parametrize("dtype", [object, "O", np.dtype(object)])
+def test_the_rows_of_a_ragged_array_are_new_each_time(dtype):
+    def body(b, x):
+        return b(np.array, [x, b(np.ones, 2)], dtype=dtype)
+
+    frozen = fastfx.freeze(module_of(body))
+    frozen(np.ones(1))[1][0] = 5
+    assert frozen(np.ones(1))[1].tolist() == [1, 1]
