@@ -237,3 +237,12 @@ def test_random_nested_programs(fold, depth):
         assert_same(history(folded, x), history(original, x))
         folded_nodes += len(folded.report.folded)
     assert folded_nodes > 40
+
+
+def test_operands_stay_apart_when_a_rule_removes_the_copy_between_them():
+    def forward(self, x):
+        y = x.sin()
+        return torch.cond(x.sum() > 0, lambda a, b: a + b, lambda a, b: a - b, (y, y * 1))
+
+    simplified = fastfx.simplify(torch.export.export(model(forward), (X,)))
+    assert_same(simplified.run_decompositions().module()(X), forward(None, X))
