@@ -54,9 +54,17 @@ def _frames(frame: Any) -> Iterator[Any]:
 
 
 @functools.lru_cache(maxsize=1024)
+def _instruction_names(code: CodeType) -> str:
+    return " ".join(step.opname for step in dis.get_instructions(code))
+
+
+def has_handler(code: CodeType) -> bool:
+    """Tell whether code has a `try` or a `with` statement."""
+    return _has_try(code) or "WITH_EXCEPT_START" in _instruction_names(code)
+
+
 def _has_try(code: CodeType) -> bool:
-    names = " ".join(step.opname for step in dis.get_instructions(code))
-    names = names.replace("PUSH_EXC_INFO WITH_EXCEPT_START", "")
+    names = _instruction_names(code).replace("PUSH_EXC_INFO WITH_EXCEPT_START", "")
     return "PUSH_EXC_INFO" in names or "SETUP_FINALLY" in names
 
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import dis
 import functools
-import math
 import os
 import re
+import struct
 import sys
 import weakref
 from collections import OrderedDict, defaultdict, deque
@@ -18,9 +18,10 @@ from unittest import mock
 
 import torch
 from torch import Tensor, nn
-from torch._C._dynamo.guards import GetAttrGuardAccessor
+from torch._C._dynamo.guards import GetAttrGuardAccessor, install_no_tensor_aliasing_guard
 from torch._dynamo import convert_frame
 from torch._dynamo.eval_frame import OptimizedModule
+from torch._dynamo.guards import GuardManagerType
 
 from fastfx.analysis.python_effects import words
 from fastfx.torch.dialect.settings import settings
@@ -54,7 +55,8 @@ class FrameGuards:
     """The objects that one compiled frame has read, found through the tree of Dynamo's guards."""
 
     def __init__(self, guards: Any, frame: Any, traced: set[CodeType]) -> None:
-        scope = {**guards.closure_vars, "G": frame.f_globals, "L": frame.f_locals}
+        self._scope = {**guards.closure_vars, "G": frame.f_globals}
+        scope = {**self._scope, "L": frame.f_locals}
         self._root, self._traced = guards.root, traced
         self._values: dict[Any, Any] = {}
         for manager, owner, name in _managers(self._root):
@@ -102,6 +104,7 @@ class FrameGuards:
                 assumptions.hold_all(value if type(value) is OrderedDict else ())
             elif not _NAMESPACE.search(manager.get_source()) and (check := _check_for(value)):
                 manager.add_lambda_guard(check, ["fastfx: the object is as it was"], None)
+        self._keep_objects_distinct()
         # The collector cannot see into a code object's cache, so a cycle through it would stay.
         holds = functools.partial(assumptions.holds)
         # A graph ends an `sdpa_kernel` block by setting the flags that it was traced under.
@@ -112,6 +115,22 @@ class FrameGuards:
             None,
         )
         return holds
+
+    def _keep_objects_distinct(self) -> None:
+        """Guard that two mutable objects do not become one. Dynamo does so only for tensors."""
+        managers = {id(v): manager for manager, v in self._values.items() if _is_mutable(v)}
+        sources = [manager.get_source() for manager in managers.values()]
+        if len(managers) > 1:
+            taking = list(map(self._taking_guards, managers.values()))
+            install_no_tensor_aliasing_guard(taking, sources, ["fastfx: objects differ"], None)
+
+    def _taking_guards(self, manager: Any) -> Any:
+        """Return a node for the same object that takes our guards, as one for keys does not."""
+        if not _checks_keys(manager):
+            return manager
+        source = manager.get_source()
+        fetch = eval(f"lambda L: {source}", self._scope)
+        return self._root.lambda_manager(fetch, source, None, GuardManagerType.GUARD_MANAGER)
 
     def _traced_functions(self) -> list[Any]:
         """Return the Python functions that were traced into, and the caches round any of them."""
@@ -184,19 +203,43 @@ def _check_for(value: Any) -> Callable[[Any], bool] | None:
     """Return a check of whatever comes in this object's place, as each layer of a stack does.
 
     Dynamo misses a new key or attribute where the code had caught its absence as an exception,
-    and a new attribute that hides a method or a weight.
+    and a new attribute that hides a method or a weight. It compares constants with `==`.
     """
     kind = type(value)
     if kind in (dict, OrderedDict, defaultdict):
         keys = list(value)
         return lambda table: type(table) is kind and list(table) == keys
-    if kind is float and value == 0:
-        sign = math.copysign(1, value)
-        return lambda zero: type(zero) is float and math.copysign(1, zero) == sign
-    if kind.__dictoffset__ and not issubclass(kind, (type, Tensor, ModuleType, FunctionType)):
+    is_told_apart = kind in (int, bool) or (kind is float and abs(value) > 0)
+    if not is_told_apart and (exact := _exact_form(value)):
+        return lambda other: _exact_form(other) == exact
+    if _has_attributes(kind):
         names = frozenset(_members(value))
         return lambda owner: type(owner) is kind and _members(owner).keys() == names
     return None
+
+
+def _exact_form(value: Any) -> Any:
+    """Return the types and bits of the numbers in a constant, which `==` overlooks, or None."""
+    kind = type(value)
+    if kind is float or kind is complex:
+        return kind, struct.pack("dd", value.real, value.imag)
+    if kind is slice:
+        return _exact_form((value.start, value.stop, value.step))
+    if kind is tuple:
+        forms = tuple(map(_exact_form, value))
+        return forms if any(forms) else None
+    return kind if kind is int or kind is bool else None
+
+
+def _is_mutable(value: Any) -> bool:
+    return type(value) in (list, dict, set, OrderedDict, defaultdict) or _has_attributes(
+        type(value)
+    )
+
+
+def _has_attributes(kind: type) -> bool:
+    shared = (type, Tensor, ModuleType, FunctionType)
+    return bool(kind.__dictoffset__) and not issubclass(kind, shared)
 
 
 def _members(owner: Any) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from dataclasses import replace
 from types import CodeType, FunctionType
 from typing import Any
 
-from torch import fx, nn
+from torch import Tensor, fx, nn
 from torch._C._dynamo import eval_frame as hook
 from torch._dynamo import convert_frame, eval_frame, exc, pgo, utils
 from torch._dynamo.hooks import Hooks
@@ -24,6 +24,7 @@ from fastfx.torch.dynamo.configuration import like_eager
 from fastfx.torch.dynamo.exceptions import ExceptionPolicy, closing_regions, is_repeatable
 from fastfx.torch.dynamo.guards import FrameGuards, noting_traced_code
 from fastfx.torch.dynamo.rerun import asking_for_rerun
+from fastfx.torch.watching.patches import patched_method
 
 # Work on sizes folds only while they are static, so a function's first compilations are.
 _STATIC_COMPILATIONS = 3
@@ -126,6 +127,10 @@ class DynamoRoute:
         # Dynamo would initialize a lazy layer as it traces, and then undo the random draws.
         if code is self._entry.__code__ and any(map(_is_lazy, self._model.modules())):
             self._note(code, "calls run unfolded until every lazy layer has been initialized")
+            return _ONCE_UNCOMPILED
+        # A graph names a method, so it would call a wrapper that Dynamo has traced through.
+        if method := patched_method(vars(Tensor), vars(nn.Parameter)):
+            self._note(self._entry.__code__, f"the {method} method of tensors is monkeypatched")
             return _ONCE_UNCOMPILED
         self.attempts += 1
         try:

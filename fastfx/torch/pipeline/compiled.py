@@ -15,15 +15,17 @@ from fastfx.ir.code.executor import Executor
 from fastfx.passes import eliminate_common_subexpressions
 from fastfx.passes.fold.cache import FoldCache
 from fastfx.torch.dialect import settings, tensors
-from fastfx.torch.dialect.dialect import TorchDialect
+from fastfx.torch.dialect.dialect import TorchDialect, name_of
 from fastfx.torch.dialect.memory import overlap
 from fastfx.torch.fx.convert import to_fx
 from fastfx.torch.pipeline.options import FoldOptions
 from fastfx.torch.pipeline.programs import lift_constants
 from fastfx.torch.pipeline.steps import FoldResult, fold_graph, remove_dead_code
 from fastfx.torch.pipeline.working import WorkingGraph
+from fastfx.torch.watching.assumptions import Assumptions
 from fastfx.torch.watching.costs import WeightCosts
 from fastfx.torch.watching.dialect import LiveDialect
+from fastfx.torch.watching.patches import patched_method
 from fastfx.torch.watching.stamps import Stamp
 
 
@@ -61,13 +63,14 @@ class CompiledGraph:
         copies = {node.name for node in dialect.copies}
         left = {name: reason for name, reason in result.report.left.items() if name not in copies}
         self.graph, self.report = folded.graph, replace(result.report, left=left)
-        self.run = compiler(folded, [*example_inputs, *plan.values]) if compiler else folded.forward
+        self.run = compiler(folded, [*example_inputs, *plan.values]) if compiler else _run(folded)
         self.is_needed = bool(plan.values or plan.sources())
 
         placeholders = result.work.graph.find_nodes(op="placeholder")
         position = {node: index for index, node in enumerate(placeholders)}
         sources = [node for node in plan.sources() if node in position]
         self._module, self._trust_versions = module, options.trust_versions
+        self._guard = dialect.guard
         self._arguments = [position[node] for node in dialect.constant_inputs()]
         self._numbers = [position[node] for node in sources if _is_float_attribute(node)]
         self._weights = [position[node] for node in sources if not _is_float_attribute(node)]
@@ -84,7 +87,7 @@ class CompiledGraph:
             if overlap(weights, others):
                 return self._unfolded.run_flat(self._module, inputs)
         known = None
-        if not settings.is_transformed():
+        if not settings.is_transformed() and self._guard.holds():
             places = [(id(weight.untyped_storage()), weight.storage_offset()) for weight in weights]
             numbers = [inputs[index].item().hex() for index in self._numbers]
             key = (settings.settings(), *places)
@@ -110,20 +113,37 @@ class CompiledGraph:
         tensors.wait_for(values)
         discard = self._cache.discard
         finalizers = [weakref.ref(w.untyped_storage(), lambda _: discard(key)) for w in weights]
-        return _ConstantSet(values, stamps, numbers, finalizers)
+        is_patched = patched_method(*map(vars, weights)) is not None
+        return _ConstantSet(values, stamps, numbers, finalizers, is_patched=is_patched)
+
+
+def _run(module: fx.GraphModule) -> Callable[..., Any]:
+    """Return a function that runs a graph. Generated code would call a target's wrapper by name."""
+    executor = Executor(module.graph)
+    return lambda *inputs: executor.run_flat(module, inputs)
 
 
 class _ConstantSet:
     """The values computed from one set of weights. It goes when any of their storages does."""
 
     def __init__(
-        self, values: tuple[Tensor, ...], stamps: list[Stamp], numbers: list[str], finalizers: Any
+        self,
+        values: tuple[Tensor, ...],
+        stamps: list[Stamp],
+        numbers: list[str],
+        finalizers: Any,
+        *,
+        is_patched: bool,
     ) -> None:
         self.values, self._stamps, self._numbers = values, stamps, numbers
-        self._finalizers = finalizers
+        self._finalizers, self._is_patched = finalizers, is_patched
 
     def is_current(self, weights: list[Tensor], numbers: list[str], _: Any) -> bool:
-        return numbers == self._numbers and all(map(Stamp.matches, self._stamps, weights))
+        return (
+            not self._is_patched
+            and numbers == self._numbers
+            and all(map(Stamp.matches, self._stamps, weights))
+        )
 
 
 class _CapturedDialect(LiveDialect):
@@ -136,7 +156,7 @@ class _CapturedDialect(LiveDialect):
     def __init__(
         self, module: fx.GraphModule, inputs: Sequence[Any], *, trust_versions: bool
     ) -> None:
-        super().__init__(module, trust_versions=trust_versions)
+        super().__init__(module, Assumptions(), trust_versions=trust_versions)
         pairs = zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True)
         self.lifted = {n: x for n, x in pairs if _is_weight(n, x) or _is_float_attribute(n)}
         self.trainable = not torch.is_grad_enabled()
@@ -202,6 +222,10 @@ class _AutogradDialect(TorchDialect):
 
     def pinned_nodes(self) -> Iterable[fx.Node]:
         return [n for n in self._graph.nodes if any(t.requires_grad for t in _examples([n]))]
+
+    def needs_distinct_inputs(self, target: Any) -> bool:
+        """Attention projects otherwise if its query, key and value are one tensor."""
+        return "multi_head_attention" in name_of(target) or super().needs_distinct_inputs(target)
 
 
 def _merge_outside_autograd(work: WorkingGraph) -> bool:

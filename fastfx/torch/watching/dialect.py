@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor, fx, nn
 from torch.fx._lazy_graph_module import _LazyGraphModule
 
+from fastfx.analysis.dialect import UNKNOWN, Effect
 from fastfx.passes.fold.plan import FoldPlan
 from fastfx.torch.dialect import tensors
 from fastfx.torch.dialect.dialect import GRAPH_MODULES, TorchDialect, has_generated_forward
@@ -17,20 +18,43 @@ from fastfx.torch.dialect.settings import computing_constants
 from fastfx.torch.fx.modules import HOOKS
 from fastfx.torch.watching.assumptions import Assumptions
 from fastfx.torch.watching.costs import WeightCosts
+from fastfx.torch.watching.patches import functions_named_by, is_foreign, patched_method
 from fastfx.torch.watching.stamps import Stamp
 
 
 class LiveDialect(TorchDialect):
-    """Folds only weights that each call can check. Constants follow the caller's autocast."""
+    """Folds only weights that each call can check. Constants follow the caller's autocast.
 
-    def __init__(self, root: Any, *, trust_versions: bool) -> None:
+    It adds the names that it looks up, on the root or in PyTorch, to `guard`.
+    """
+
+    def __init__(self, root: Any, guard: Assumptions, *, trust_versions: bool) -> None:
         super().__init__(root, trainable=True)
-        self.trust_versions = trust_versions
+        self.guard, self.trust_versions = guard, trust_versions
+        self._patches: dict[type, str | None] = {}
+
+    def read(self, holder: dict[str, Any], name: str) -> Any:
+        self.guard.hold(holder, name)
+        return holder[name]
+
+    def target_effect(self, op: str, target: Any) -> Effect | None:
+        effect = super().target_effect(op, target)
+        if effect is not None and effect.unknown:
+            return effect
+        if op == "call_method":
+            self.guard.hold_attribute(nn.Parameter, target)
+            target = getattr(nn.Parameter, target, None)
+        is_patched = any(is_foreign(self.read(*place)) for place in functions_named_by(target))
+        return UNKNOWN if is_patched else effect
 
     def costs(self) -> WeightCosts:
         return WeightCosts(self, trust_versions=self.trust_versions)
 
     def obstacle(self, tensor: Tensor) -> str | None:
+        if (kind := type(tensor)) not in self._patches:
+            self._patches[kind] = patched_method(*map(vars, kind.__mro__))
+        if name := self._patches[kind] or patched_method(vars(tensor)):
+            return f"its {name} method is monkeypatched"
         return super().obstacle(tensor) or why_unwatchable(tensor, self.trust_versions)
 
     def evaluating(self) -> AbstractContextManager[Any]:
@@ -38,17 +62,16 @@ class LiveDialect(TorchDialect):
 
 
 class WatchingDialect(LiveDialect):
-    """Adds all that it reads from the root to `guard`."""
+    """Also adds the weights and modules that it reads from the root to `guard`."""
 
     def __init__(self, root: Any, guard: Assumptions, *, trust_versions: bool) -> None:
-        super().__init__(root, trust_versions=trust_versions)
-        self.guard = guard
+        super().__init__(root, guard, trust_versions=trust_versions)
         self._stamps: dict[int, Stamp] = {}
         self._classes: set[type] = set()
 
-    def read(self, holder: dict[str, Any], name: str) -> Any:
-        self.guard.hold(holder, name)
-        return holder[name]
+    def obstacle(self, tensor: Tensor) -> str | None:
+        self.guard.hold_class(type(tensor))
+        return super().obstacle(tensor)
 
     def memory_keys(self, tensor: Tensor) -> tuple[Hashable, ...]:
         # A tensor that is written could later be pointed at the memory of one that is folded.

@@ -33,6 +33,7 @@ cdef class Stamp:
         self.strides = tensor.stride()
         self.dtype = tensor.dtype
         self.requires_grad = tensor.requires_grad
+        self.attribute_count = len(tensor.__dict__)  # A new one may hide a method.
         self.is_cpu = tensor.is_cpu
         self.is_complex = self.dtype.is_complex
         self.is_conjugate = self.is_complex and tensor.is_conj()
@@ -91,6 +92,7 @@ cdef class Stamp:
             and tensor.shape == self.shape
             and tensor.stride() == self.strides
             and (not self.is_complex or tensor.is_conj() == self.is_conjugate)
+            and len(tensor.__dict__) == self.attribute_count
             and storage.nbytes() == self.storage_bytes
             and tensor.const_data_ptr() == self.address
         )

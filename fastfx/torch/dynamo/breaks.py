@@ -1,0 +1,152 @@
+"""Making a graph break of each construct that would behave otherwise in one of Dynamo's graphs."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from types import CodeType
+from typing import Any
+from unittest import mock
+
+import torch
+from torch._dynamo.exc import unimplemented
+from torch._dynamo.output_graph import SubgraphTracer
+from torch._dynamo.symbolic_convert import InstructionTranslatorBase
+from torch._dynamo.variables import (
+    BuiltinVariable,
+    ListVariable,
+    UserDefinedClassVariable,
+    ctx_manager,
+)
+from torch._dynamo.variables.builder import VariableBuilder
+from torch._dynamo.variables.functions import LocalGeneratorObjectVariable
+from torch._dynamo.variables.sets import FrozensetVariable, SetVariable
+from torch._dynamo.variables.tensor import SymNodeVariable
+
+from fastfx.torch.dynamo.exceptions import ExceptionPolicy, has_handler
+from fastfx.torch.fx.modules import package_of
+
+# CPython's flag for a class that cannot be changed, which none that is written in Python has.
+_IMMUTABLE_TYPE = 1 << 8
+
+# `closing_regions` ends the first three, and `ExceptionPolicy` covers those written in Python.
+_REGIONS = (
+    ctx_manager.GradModeVariable,
+    ctx_manager.AutocastModeVariable,
+    ctx_manager.SDPAKernelVariable,
+    ctx_manager.GenericContextWrappingVariable,
+    ctx_manager.NullContextVariable,
+    ctx_manager.ProfilerRecordFunctionContextVariable,
+)
+
+
+@contextmanager
+def more_graph_breaks(policy: ExceptionPolicy) -> Iterator[None]:
+    """Put a check in front of some of Dynamo's methods. It takes their arguments."""
+    checks: list[tuple[type, str, Callable[..., str | None]]] = [
+        (SubgraphTracer, "create_proxy", functools.partial(_operator, policy)),
+        (InstructionTranslatorBase, "enter_ctx", _with_block),
+        (VariableBuilder, "_wrap", _extension_object),
+        (UserDefinedClassVariable, "call_function", _finalized_object),
+        (LocalGeneratorObjectVariable, "__init__", _finalized_generator),
+        (BuiltinVariable, "_call_min_max_binary", _extreme_of_tensors),
+        (SymNodeVariable, "__init__", _symbolic_float),
+    ]
+    for kind in (ListVariable, FrozensetVariable, SetVariable):
+        checks += [(kind, name, _loop_over_set) for name in ("unpack_var_sequence", "tp_iter_impl")]
+        checks.append((kind, "call_method", _items_from_set))
+    with ExitStack() as stack:
+        for check in checks:
+            stack.enter_context(_checking(*check))
+        yield
+
+
+def _checking(
+    kind: type, name: str, reason_for: Callable[..., str | None]
+) -> AbstractContextManager[Any]:
+    usual = getattr(kind, name)
+
+    def method(*args: Any, **kwargs: Any) -> Any:
+        if reason := reason_for(*args, **kwargs):
+            unimplemented(gb_type="fastfx", context="", explanation=reason, hints=[])
+        return usual(*args, **kwargs)
+
+    return mock.patch.object(kind, name, method)
+
+
+def _operator(
+    policy: ExceptionPolicy, tracer: Any, kind: str, target: Any, *_: Any, **__: Any
+) -> str | None:
+    if isinstance(target, torch._ops.HigherOrderOperator):  # A checkpoint would draw anew.
+        return f"{target.name()} takes a function, and runs as it is"
+    if target is torch.Tensor.set_:  # Dynamo's inexact stand-in for `w.data = value`.
+        return "it replaces the data of a tensor"
+    return policy.refusal(tracer.output_graph.current_tx) if kind.startswith("call") else None
+
+
+def _with_block(frame: Any, context: Any, instruction: Any) -> str | None:
+    if isinstance(context, _REGIONS):
+        return None
+    return "an operator that raised in a graph would leave this with block open"
+
+
+def _extension_object(builder: Any, value: Any) -> str | None:
+    """Refuse an object such as a NumPy array, whose state is in C.
+
+    Dynamo would run its operators and read its attributes while tracing, and guard only its class.
+    """
+    for kind in type(value).__mro__:
+        package = package_of(kind.__module__)
+        is_foreign = package != "torch" and package not in sys.stdlib_module_names
+        if is_foreign and kind.__flags__ & _IMMUTABLE_TYPE:
+            return f"it uses a {type(value).__name__}, whose state Dynamo cannot follow"
+    return None
+
+
+def _finalized_object(kind: Any, *_: Any, **__: Any) -> str | None:
+    if hasattr(kind.value, "__del__"):
+        return f"it makes a {kind.value.__name__}, whose __del__ a graph would not run"
+    return None
+
+
+def _finalized_generator(generator: Any, code: CodeType, *_: Any, **__: Any) -> str | None:
+    """Refuse a generator that may be dropped halfway. That of a context manager never is."""
+    if type(generator) is LocalGeneratorObjectVariable and has_handler(code):
+        return f"the generator {code.co_name} has a try or with block, which may be left open"
+    return None
+
+
+def _extreme_of_tensors(builtin: Any, frame: Any, *operands: Any) -> str | None:
+    """Refuse what Dynamo would turn into `torch.maximum`, with another type and other NaNs."""
+    if any(each is not None and each.is_tensor() for each in operands):
+        return f"Python's {builtin.fn.__name__} branches on the value of a tensor"
+    return None
+
+
+def _symbolic_float(variable: Any, proxy: Any, sym_num: Any, **_: Any) -> str | None:
+    """Refuse a float that comes from a dynamic size, since SymPy rounds otherwise than Python."""
+    return (
+        "it computes a float from a size that varies" if type(sym_num) is torch.SymFloat else None
+    )
+
+
+def _loop_over_set(variable: Any, *_: Any, **__: Any) -> str | None:
+    return _unordered([variable])
+
+
+def _items_from_set(
+    variable: Any, tx: Any, name: str, args: Any = (), *_: Any, **__: Any
+) -> str | None:
+    if name == "pop":
+        return _unordered([variable])
+    return _unordered(args) if name in ("extend", "__init__", "__iadd__") else None
+
+
+def _unordered(variables: Iterable[Any]) -> str | None:
+    """Refuse to take items from a set, which Dynamo keeps in another order."""
+    for each in variables:
+        if type(each.realize()) in (SetVariable, FrozensetVariable) and len(each.items) > 1:
+            return "it depends on the order of a set"
+    return None

@@ -1,0 +1,107 @@
+"""Python that Dynamo alone would imitate inexactly gives the original's results."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+import fastfx
+from tests.torch.helpers import assert_same, model, weight
+
+X = torch.linspace(-1, 1, 4)
+
+
+@pytest.fixture(autouse=True)
+def without_gradients():
+    with torch.no_grad():
+        yield
+
+
+def captured(body, **members):
+    """Return a model that needs Dynamo, and has work to fold before `body`."""
+
+    def forward(self, x):
+        assert x.dim()
+        return body(self, x * self.w.exp().sum())
+
+    return model(forward, w=weight(4), **members)
+
+
+def test_constants_that_are_equal_but_not_the_same():
+    module = captured(lambda self, x: torch.tensor(self.values).reciprocal(), values=None)
+    folded = fastfx.fold_constants(module)
+    for module.values in [(0.0,), (-0.0,), (0j,)]:
+        assert_same(folded(X), module(X))
+    module = captured(lambda self, x: x.bool() + self.values[0], values=None)
+    folded = fastfx.fold_constants(module)
+    for module.values in [(True,), (1,), (1.0,)]:
+        assert_same(folded(X), module(X))
+
+
+def through_attributes(self, x):
+    self.first.gain, self.second.gain = 1, 2
+    return x * self.first.gain
+
+
+def through_values(self, x):
+    self.first["gain"], self.second["gain"] = 1, 2
+    return x * sum(self.first.values()) * sum(self.second.values())
+
+
+@pytest.mark.parametrize(
+    ("body", "shared"),
+    [
+        (through_attributes, type("Holder", (), {})()),
+        (through_values, {"gain": 0}),
+        (lambda self, x: x * (self.first is self.second), []),
+    ],
+)
+def test_two_objects_that_become_one(body, shared):
+    module = captured(body, first=shared, second=None)
+    folded = fastfx.fold_constants(module)
+    for module.second in (copy.copy(shared), shared, copy.copy(shared)):
+        assert_same(folded(X), module(X))
+    assert folded.report.folded and not folded.report.left
+
+
+def test_pythons_max_picks_one_of_its_arguments():
+    module = captured(lambda self, x: (max(x.sum(), 100), min(x.sum(), x.sum() * torch.nan)))
+    assert_same(fastfx.fold_constants(module)(X), module(X))
+
+
+def test_floats_from_a_size_that_varies(monkeypatch):
+    monkeypatch.setattr("fastfx.torch.dynamo.route._STATIC_COMPILATIONS", 1)
+    module = captured(lambda self, x: (max(len(x), 1.0), x * (len(x) * 0.1 * 3 == len(x) * 0.3)))
+    folded = fastfx.fold_constants(module)
+    for size in (4, 5, 7):
+        assert_same(folded(torch.ones(size)), module(torch.ones(size)))
+
+
+def test_objects_and_generators_are_finalized():
+    log = []
+
+    class Resource:
+        def __del__(self):
+            log.append("object")
+
+    def rows(x):
+        try:
+            yield x
+        finally:
+            log.append("generator")
+
+    for body in (lambda self, x: Resource() and x, lambda self, x: next(rows(x))):
+        fastfx.fold_constants(captured(body))(X)
+    assert log == ["object", "generator"]
+
+
+@pytest.mark.parametrize("prepare", [fastfx.fold_constants, torch.compile(backend="fastfx")])
+def test_equal_inputs_of_attention_stay_distinct(prepare):
+    torch.manual_seed(0)
+    attention, x = nn.MultiheadAttention(4, 2, batch_first=True), torch.randn(4, 4)
+    module = captured(
+        lambda self, x: self.attention(x[None], x[None], x[None], need_weights=False),
+        attention=attention,
+    )
+    assert_same(prepare(module)(x), module(x))
