@@ -161,3 +161,14 @@ def test_equal_values_that_are_compared_by_identity_stay_two(same):
     module = fastfx.GraphModule({}, graph)
     passes.eliminate_common_subexpressions(module)
     assert module(X) is False
+
+
+@pytest.mark.parametrize("simplify", [False, True])
+def test_a_program_with_two_equal_masks_can_still_be_decomposed(simplify):
+    class Masking(torch.nn.Module):
+        def forward(self, x):
+            return x[x > 0].sum() + x[x > 0].mean()
+
+    program = torch.export.export(Masking(), (X,))
+    program = fastfx.simplify(program) if simplify else passes.PassManager(PASSES)(program).subject
+    assert torch.equal(program.run_decompositions().module()(X), Masking()(X))

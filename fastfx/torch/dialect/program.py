@@ -60,7 +60,10 @@ class ProgramDialect(BakedDialect):
         return dict(zip(placeholders, specs, strict=True))
 
     def pinned_nodes(self) -> Iterable[fx.Node]:
-        """Return the nodes that define a symbolic size, or that a preserved module needs."""
+        """Return the nodes that define a symbolic size, or that a preserved module needs.
+
+        The inputs of the former count too: PyTorch cannot retrace two sizes found in one tensor.
+        """
         # The first entry is the program itself.
         preserved = [entry for entry in self.program.module_call_graph[1:] if entry.signature]
         paths = {entry.fqn.partition("@")[0] for entry in preserved}
@@ -69,7 +72,7 @@ class ProgramDialect(BakedDialect):
         return [
             self._copies.get(node, node)
             for node in self.program.graph.nodes
-            if "unbacked_bindings" in node.meta
+            if any("unbacked_bindings" in each.meta for each in (node, *node.users))
             or node.name in names
             or (paths and any(p in paths for p, _ in node.meta.get("nn_module_stack", {}).values()))
         ]
