@@ -8,15 +8,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
 from fastfx.errors import FastfxError
-
-# A difference passes if it is within this many roundings of the output's largest value.
-_ROUNDINGS = 1024
-_ROUNDINGS_IN_HALF_PRECISION = 8
+from fastfx.torch.dialect.comparing import rounding_difference
 
 
 def compare(
@@ -29,7 +25,8 @@ def compare(
     inputs = _inputs(original, arrays or {})
     expected, results = _run(original, inputs, "original"), _run(folded, inputs, "folded program")
     outputs = enumerate(zip(results, expected, strict=True))
-    return max((_difference(f"output {index}", *pair) for index, pair in outputs), default=0.0)
+    differences = (rounding_difference(f"check failed: output {i}", *pair) for i, pair in outputs)
+    return max(differences, default=0.0)
 
 
 def _inputs(program: ExportedProgram, arrays: Mapping[str, Any]) -> Any:
@@ -73,34 +70,3 @@ def _run(program: ExportedProgram, inputs: Any, label: str) -> list[Any]:
         raise FastfxError(
             f"check failed: the {label} raised {type(error).__name__}: {cause}"
         ) from error
-
-
-def _difference(name: str, got: Any, want: Any) -> float:
-    failure = f"check failed: {name}"
-    if want is None or isinstance(want, str):
-        return 0.0  # Such an output is a literal of the program.
-    got, want = _dense(got), _dense(want)
-    if (got.dtype, got.shape) != (want.dtype, want.shape):
-        kinds = (f"{each.dtype}{list(each.shape)}" for each in (got, want))
-        raise FastfxError(f"{failure} is {', not '.join(kinds)}")
-    if not want.is_floating_point():
-        if not torch.equal(got, want):
-            raise FastfxError(f"{failure} differs in {int((got != want).sum()):,} elements")
-        return 0.0
-    roundings = _ROUNDINGS if want.itemsize > 2 else _ROUNDINGS_IN_HALF_PRECISION
-    allowed = roundings * torch.finfo(want.dtype).eps
-    got, want = got.double(), want.double()
-    finite = want.isfinite()
-    if not torch.allclose(got[~finite], want[~finite], equal_nan=True):
-        raise FastfxError(f"{failure} differs in its infinities or NaNs")
-    if not finite.any():
-        return 0.0
-    difference = float((got - want)[finite].abs().max())
-    if not difference <= allowed * float(want[finite].abs().max()):
-        raise FastfxError(f"{failure} differs by up to {difference:.3g}")
-    return difference
-
-
-def _dense(value: Any) -> Tensor:
-    tensor = torch.as_tensor(value).detach().to_dense().cpu()
-    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
