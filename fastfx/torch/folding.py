@@ -21,6 +21,7 @@ from fastfx.ir.module import GraphModule
 from fastfx.passes.fold.plan import SIZE_LIMIT
 from fastfx.passes.report import FoldReport
 from fastfx.torch.dialect.dialect import CONSTANT_PREFIX, GRAPH_MODULES, has_own_call
+from fastfx.torch.dynamo.tracing import is_being_compiled
 from fastfx.torch.fx.pickling import Call, exact_reduction, picklable_target
 from fastfx.torch.pipeline.options import FoldOptions
 from fastfx.torch.pipeline.runner import FoldRunner
@@ -59,14 +60,6 @@ def unfolded(model: Any) -> Any:
     return model
 
 
-def _is_being_compiled() -> bool:
-    return torch.compiler.is_compiling()
-
-
-# Dynamo then calls it, and gets the truth even where the model's own code is told otherwise.
-vars(_is_being_compiled)["_dynamo_marked_constant"] = True
-
-
 class FoldedModel:
     """A module that shares a model's state and runs its folded graph.
 
@@ -85,7 +78,7 @@ class FoldedModel:
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         """Return what the original's `forward` would."""
-        if _is_being_compiled():
+        if is_being_compiled():
             return self._runner.run_original(args, kwargs)
         return self._runner.run(args, kwargs)
 
@@ -168,7 +161,7 @@ class FoldedModule(FoldedModel, nn.Module):
         """Do the work of `forward` here if there are no hooks, since a tiny model feels a frame."""
         runner = self._runner
         model = runner.model
-        if _is_being_compiled() or not self._hook_check.passes(self):
+        if is_being_compiled() or not self._hook_check.passes(self):
             return type(model)._call_impl(self, *args, **kwargs)
         if runner.pacers.rests():
             return type(model).forward(model, *args, **kwargs)

@@ -6,7 +6,7 @@ import logging
 import threading
 import warnings
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 from unittest import mock
 
@@ -17,6 +17,7 @@ from torch._dynamo.variables import ConstantVariable
 from torch._dynamo.variables.torch import TorchInGraphFunctionVariable, tracing_state_functions
 from torch._dynamo.variables.user_defined import UserDefinedObjectVariable
 
+from fastfx.torch.dynamo import tracing
 from fastfx.torch.dynamo.breaks import more_graph_breaks
 from fastfx.torch.dynamo.exceptions import ExceptionPolicy
 from fastfx.torch.dynamo.rerun import rerun_instructions
@@ -73,6 +74,9 @@ def like_eager(seen_sizes: Any, policy: ExceptionPolicy, *, dynamic: bool) -> It
         mock.patch.object(pgo, "_CODE_STATE", seen_sizes),
         # It would draw Python's random numbers before the graph, whether or not that gets to them.
         mock.patch.object(UserDefinedObjectVariable, "is_supported_random", lambda _: False),
+        # In torch 2.13 this tells the code in every other thread that it is being compiled.
+        mock.patch.object(torch.compiler, "_compile_session_context", nullcontext),
+        mock.patch.object(tracing, "is_route_compiling", True),
         more_graph_breaks(policy),
         _with_rerun(policy),
         _without_advice(),

@@ -209,6 +209,14 @@ def test_threads_with_their_own_models():
         assert list(pool.map(work, range(2))) == [True, False]
 
 
+def test_other_threads_are_not_told_that_they_are_being_compiled():
+    with ThreadPoolExecutor(1) as pool:
+        told = []
+        ask = lambda _: told.append(pool.submit(torch.compiler.is_compiling).result())  # noqa: E731
+        fastfx.fold_constants(Checked(), skip=ask)(X)
+    assert set(told) == {False}
+
+
 def test_a_call_keeps_to_its_route_when_another_thread_enters_one():
     @torch.compiler.disable
     def enter_other_route():
