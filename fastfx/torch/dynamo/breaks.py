@@ -111,9 +111,12 @@ def _finalized_object(kind: Any, *_: Any, **__: Any) -> str | None:
     return None
 
 
-def _finalized_generator(generator: Any, code: CodeType, *_: Any, **__: Any) -> str | None:
+def _finalized_generator(
+    generator: Any, code: CodeType, scope: Any, *_: Any, **__: Any
+) -> str | None:
     """Refuse a generator that may be dropped halfway. That of a context manager never is."""
-    if type(generator) is LocalGeneratorObjectVariable and has_handler(code):
+    is_foreign = package_of(scope.get("__name__")) not in sys.stdlib_module_names
+    if type(generator) is LocalGeneratorObjectVariable and is_foreign and has_handler(code):
         return f"the generator {code.co_name} has a try or with block, which may be left open"
     return None
 

@@ -56,15 +56,15 @@ class FrameGuards:
 
     def __init__(self, guards: Any, frame: Any, traced: set[CodeType]) -> None:
         self._scope = {**guards.closure_vars, "G": frame.f_globals}
-        scope = {**self._scope, "L": frame.f_locals}
         self._root, self._traced = guards.root, traced
-        self._values: dict[Any, Any] = {}
-        for manager, owner, name in _managers(self._root):
-            with suppress(Exception):  # Some nodes check that an attribute is absent.
-                if name and owner in self._values:  # A node for `hasattr` has its owner's source.
-                    self._values[manager] = getattr(self._values[owner], name)
-                else:
-                    self._values[manager] = eval(manager.get_source(), scope)
+        self._values = _guarded_values(self._root, {**self._scope, "L": frame.f_locals})
+        again = _guarded_values(self._root, {**self._scope, "L": frame.f_locals})
+        # Some sources make a new object each time, such as a copy of a class's namespace.
+        self._mutable = {
+            id(value): manager
+            for manager, value in self._values.items()
+            if _is_mutable(value) and again.get(manager) is value
+        }
         values = self._values.values()
         self._classes = {Tensor, *(v if issubclass(type(v), type) else type(v) for v in values)}
         self._functions = self._traced_functions()
@@ -118,11 +118,10 @@ class FrameGuards:
 
     def _keep_objects_distinct(self) -> None:
         """Guard that two mutable objects do not become one. Dynamo does so only for tensors."""
-        managers = {id(v): manager for manager, v in self._values.items() if _is_mutable(v)}
-        sources = [manager.get_source() for manager in managers.values()]
-        if len(managers) > 1:
-            taking = list(map(self._taking_guards, managers.values()))
-            install_no_tensor_aliasing_guard(taking, sources, ["fastfx: objects differ"], None)
+        if len(self._mutable) > 1:
+            managers = list(map(self._taking_guards, self._mutable.values()))
+            sources = [manager.get_source() for manager in managers]
+            install_no_tensor_aliasing_guard(managers, sources, ["fastfx: objects differ"], None)
 
     def _taking_guards(self, manager: Any) -> Any:
         """Return a node for the same object that takes our guards, as one for keys does not."""
@@ -173,6 +172,18 @@ def _global_names(code: CodeType) -> set[str]:
     names = {step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL"}
     inner = (constant for constant in code.co_consts if type(constant) is CodeType)
     return names.union(*map(_global_names, inner))
+
+
+def _guarded_values(root: Any, scope: dict[str, Any]) -> dict[Any, Any]:
+    """Return the object that each node of a guard tree stands for."""
+    values: dict[Any, Any] = {}
+    for manager, owner, name in _managers(root):
+        with suppress(Exception):  # Some nodes check that an attribute is absent.
+            if name and owner in values:  # A node for `hasattr` has its owner's source.
+                values[manager] = getattr(values[owner], name)
+            else:
+                values[manager] = eval(manager.get_source(), scope)
+    return values
 
 
 def _managers(root: Any) -> Iterator[tuple[Any, Any, str | None]]:

@@ -176,6 +176,9 @@ class DynamoRoute:
             self._note(code, f"graph break: {obstacle}")
             return _ONLY_ITS_CALLEES
         self._kept.append(guards.install())
+        if not result.guarded_code.guard_manager.check(frame.f_locals):
+            self._note(code, "graph break: it would have to be compiled again for each call")
+            return _ONLY_ITS_CALLEES
         self._compilations[code] += 1
         return result
 

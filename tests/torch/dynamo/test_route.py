@@ -420,6 +420,19 @@ def test_a_weight_whose_data_is_replaced_gets_the_originals_gradient():
     assert_same(*gradients)
 
 
+def test_layers_with_a_base_class_in_common_compile_once():
+    class Scaled(Checked):
+        def forward(self, x):
+            return self.act(super().forward(x)) * self.part(x)
+
+    module = Scaled()
+    module.act, module.part = nn.Tanh(), Checked()
+    folded = fastfx.fold_constants(module)
+    for _ in range(3):
+        assert_same(folded(X), module(X))
+    assert folded._runner._dynamo.attempts == 1 and folded.report.folded
+
+
 def test_asking_for_an_attribute_compiles_once():
     class Config:
         gain = 2
