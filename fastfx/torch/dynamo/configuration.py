@@ -13,7 +13,7 @@ from unittest import mock
 import torch
 from torch._dynamo import config, pgo, trace_rules
 from torch._dynamo.output_graph import OutputGraph
-from torch._dynamo.variables import ConstantVariable
+from torch._dynamo.variables import ConstantVariable, GetAttrVariable
 from torch._dynamo.variables.torch import TorchInGraphFunctionVariable, tracing_state_functions
 from torch._dynamo.variables.user_defined import UserDefinedObjectVariable
 
@@ -79,6 +79,7 @@ def like_eager(seen_sizes: Any, policy: ExceptionPolicy, *, dynamic: bool) -> It
         mock.patch.object(tracing, "is_route_compiling", True),
         more_graph_breaks(policy),
         _with_rerun(policy),
+        _with_module_names(),
         _without_advice(),
     ):
         yield
@@ -95,6 +96,18 @@ def _with_rerun(policy: ExceptionPolicy) -> AbstractContextManager[Any]:
         return instructions, source
 
     return mock.patch.object(OutputGraph, "compile_and_call_fx_graph", compile_and_call_fx_graph)
+
+
+def _with_module_names() -> AbstractContextManager[Any]:
+    """Let Dynamo 2.13 read `type(weight).__module__`, as peft does amid its work on weights."""
+    usual = GetAttrVariable.call_method
+
+    def call_method(variable: Any, *args: Any, **kwargs: Any) -> Any:
+        if variable.name == "__module__" and type(variable.obj) is TorchInGraphFunctionVariable:
+            return ConstantVariable(variable.obj.value.__module__).call_method(*args, **kwargs)
+        return usual(variable, *args, **kwargs)
+
+    return mock.patch.object(GetAttrVariable, "call_method", call_method)
 
 
 @contextmanager

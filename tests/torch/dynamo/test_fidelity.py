@@ -105,3 +105,10 @@ def test_equal_inputs_of_attention_stay_distinct(prepare):
         attention=attention,
     )
     assert_same(prepare(module)(x), module(x))
+
+
+def test_asking_where_a_weights_class_is_from_is_no_graph_break():
+    module = captured(lambda self, x: x * type(self.w).__module__.startswith("torch."))
+    folded = fastfx.fold_constants(module)
+    assert_same(folded(X), module(X))
+    assert folded.report.folded and not folded.report.left
