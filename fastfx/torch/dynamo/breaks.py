@@ -25,6 +25,7 @@ from torch._dynamo.variables.functions import LocalGeneratorObjectVariable
 from torch._dynamo.variables.sets import FrozensetVariable, SetVariable
 from torch._dynamo.variables.tensor import SymNodeVariable
 
+from fastfx.torch.dialect.dialect import name_of
 from fastfx.torch.dynamo.exceptions import ExceptionPolicy, has_handler
 from fastfx.torch.fx.modules import package_of
 
@@ -83,6 +84,8 @@ def _operator(
         return f"{target.name()} takes a function, and runs as it is"
     if target is torch.Tensor.set_:  # Dynamo's inexact stand-in for `w.data = value`.
         return "it replaces the data of a tensor"
+    if name_of(target) == "_assert_async":  # Its stand-in for `torch._assert`, with another error.
+        return "it asserts something about the value of a tensor"
     return policy.refusal(tracer.output_graph.current_tx) if kind.startswith("call") else None
 
 

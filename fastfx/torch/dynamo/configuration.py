@@ -91,7 +91,7 @@ def _with_rerun(policy: ExceptionPolicy) -> AbstractContextManager[Any]:
 
     def compile_and_call_fx_graph(output: Any, *args: Any, **kwargs: Any) -> Any:
         instructions, source = usual(output, *args, **kwargs)
-        if policy.needs_repeat and instructions:
+        if policy.needs_rerun and instructions:
             instructions += rerun_instructions(output.root_tx)
         return instructions, source
 

@@ -23,14 +23,14 @@ class ExceptionPolicy:
 
     Dynamo applies Python's side effects after the graph, and traces no handler. An operator that
     raises would lose the effects before it, and those of a `try` or an `__exit__` round it. So it
-    is a graph break, unless `may_repeat` says that the frame's own code can make the call again.
+    is a graph break, unless `may_rerun` says that the frame's own code can make the call again.
 
     Attributes:
-        needs_repeat: Whether the graph has such an operator.
+        needs_rerun: Whether the graph has such an operator.
     """
 
-    def __init__(self, *, may_repeat: bool) -> None:
-        self._may_repeat, self.needs_repeat = may_repeat, False
+    def __init__(self, *, may_rerun: bool) -> None:
+        self._may_rerun, self.needs_rerun = may_rerun, False
 
     def refusal(self, innermost: Any) -> str | None:
         """Say why the operator that Dynamo has reached must be a graph break, or return None."""
@@ -43,8 +43,8 @@ class ExceptionPolicy:
             reason = "an except, finally or __exit__ would not run if an operator raised"
         else:
             return None
-        self.needs_repeat = self._may_repeat
-        return None if self._may_repeat else reason
+        self.needs_rerun = self._may_rerun
+        return None if self._may_rerun else reason
 
 
 def _frames(frame: Any) -> Iterator[Any]:

@@ -116,6 +116,10 @@ class FrameGuards:
         )
         return holds
 
+    def accept(self, frame: Any) -> bool:
+        """Tell whether the guards let a frame through."""
+        return self._root.check(frame.f_locals)
+
     def _keep_objects_distinct(self) -> None:
         """Guard that two mutable objects do not become one. Dynamo does so only for tensors."""
         if len(self._mutable) > 1:

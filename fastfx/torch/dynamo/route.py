@@ -134,7 +134,7 @@ class DynamoRoute:
             return _ONCE_UNCOMPILED
         self.attempts += 1
         try:
-            return self._compile(frame, cache_entry, may_repeat=True)
+            return self._compile(frame, cache_entry, may_rerun=True)
         except (exc.Unsupported, exc.SkipFrame) as error:
             self._note(_place_of(error) or code, f"graph break: {_summary(error)}")
             return _ONLY_ITS_CALLEES
@@ -146,10 +146,10 @@ class DynamoRoute:
             self._note(_place_of(error) or code, f"Dynamo failed: {_summary(error)}")
             return _ONLY_ITS_CALLEES
 
-    def _compile(self, frame: Any, cache_entry: Any, *, may_repeat: bool) -> ConvertFrameReturn:
+    def _compile(self, frame: Any, cache_entry: Any, *, may_rerun: bool) -> ConvertFrameReturn:
         code, known_breaks = frame.f_code, len(utils.graph_break_reasons)
         is_dynamic = self._compilations[code] >= _STATIC_COMPILATIONS
-        policy = ExceptionPolicy(may_repeat=may_repeat)
+        policy = ExceptionPolicy(may_rerun=may_rerun)
         backend = functools.partial(self._backend, policy)
         try:
             with (
@@ -168,7 +168,7 @@ class DynamoRoute:
                 self._note(place, f"graph break: {_summary(each.reason)}")
             del utils.graph_break_reasons[known_breaks:]
         if result is None:
-            return self._compile(frame, cache_entry, may_repeat=False)
+            return self._compile(frame, cache_entry, may_rerun=False)
         if result.guarded_code is None:
             return result
         guards = FrameGuards(result.guarded_code.guard_manager, frame, traced)
@@ -176,7 +176,7 @@ class DynamoRoute:
             self._note(code, f"graph break: {obstacle}")
             return _ONLY_ITS_CALLEES
         self._kept.append(guards.install())
-        if not result.guarded_code.guard_manager.check(frame.f_locals):
+        if not guards.accept(frame):
             self._note(code, "graph break: it would have to be compiled again for each call")
             return _ONLY_ITS_CALLEES
         self._compilations[code] += 1
@@ -186,12 +186,12 @@ class DynamoRoute:
         self, policy: ExceptionPolicy, module: fx.GraphModule, inputs: Sequence[Any]
     ) -> Callable[..., Any]:
         """Fold a graph. Dynamo gets no reference to it, since it would keep that for ever."""
-        if policy.needs_repeat and not is_repeatable(module, self._pure):
+        if policy.needs_rerun and not is_repeatable(module, self._pure):
             raise _NotRepeatable
         self._kept.append(self._fold(module, inputs))
         run = functools.partial(_run_graph, self._id, len(self._kept) - 1)
         closing = closing_regions(module.graph, run)
-        return asking_for_rerun(closing) if policy.needs_repeat else closing
+        return asking_for_rerun(closing) if policy.needs_rerun else closing
 
     def _note(self, place: Any, reason: str) -> None:
         if isinstance(place, CodeType):

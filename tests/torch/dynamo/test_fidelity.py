@@ -112,3 +112,9 @@ def test_asking_where_a_weights_class_is_from_is_no_graph_break():
     folded = fastfx.fold_constants(module)
     assert_same(folded(X), module(X))
     assert folded.report.folded and not folded.report.left
+
+
+def test_an_assertion_on_a_tensor_raises_the_originals_error():
+    folded = fastfx.fold_constants(captured(lambda self, x: torch._assert(x[0] > 0, "negative")))
+    with pytest.raises(AssertionError, match="negative"):
+        folded(X)
