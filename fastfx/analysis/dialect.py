@@ -103,7 +103,7 @@ class Dialect:
         return ()
 
     def needs_distinct_inputs(self, target: Any) -> bool:
-        """Tell whether the inputs of a target's calls must not come to share memory."""
+        """Tell whether the inputs of a function or a module must not come to share memory."""
         return False
 
     def is_array(self, node: Any) -> bool:

@@ -5,7 +5,7 @@ from cpython.exc cimport PyErr_CheckSignals
 
 from fastfx.ir.flow cimport Flow, prefetch_arguments
 from fastfx.ir.ints cimport Ints
-from fastfx.ir.layout cimport CALL_FUNCTION, OUTPUT
+from fastfx.ir.layout cimport CALL_FUNCTION, CALL_MODULE, OUTPUT
 from fastfx.analysis.comparison cimport Numbers, hash_arguments, same_arguments
 from fastfx.passes.edits cimport erase_nodes, replace_inputs
 from fastfx.analysis.effects cimport IMPURE, JOINS, SETS_MODE, UNKNOWN, WRITES, Effects
@@ -141,7 +141,7 @@ cdef Ints distinct_operands(AliasSets storage):
     cdef Ints marks = Ints(flow.size), needs = Ints(len(storage.effects.kind_rules), -1)
     cdef Py_ssize_t i, k, kind
     for i in reversed(range(flow.size)):
-        if flow.ops[i] == CALL_FUNCTION:
+        if flow.ops[i] in (CALL_FUNCTION, CALL_MODULE):
             kind = storage.effects.kinds.at[i]
             if needs.at[kind] < 0:
                 target, dialect = flow.targets[i], storage.effects.dialect

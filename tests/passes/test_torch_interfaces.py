@@ -172,3 +172,19 @@ def test_a_program_with_two_equal_masks_can_still_be_decomposed(simplify):
     program = torch.export.export(Masking(), (X,))
     program = fastfx.simplify(program) if simplify else passes.PassManager(PASSES)(program).subject
     assert torch.equal(program.run_decompositions().module()(X), Masking()(X))
+
+
+@torch.no_grad()
+def test_the_query_key_and_value_of_attention_stay_three():
+    class Attending(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.attention = torch.nn.MultiheadAttention(64, 2, batch_first=True)
+
+        def forward(self, x):
+            return self.attention(x.sin(), x.sin(), x.sin(), need_weights=False)[0]
+
+    model, x = Attending().eval(), torch.randn(2, 5, 64)
+    module = torch.fx.symbolic_trace(model)
+    assert not passes.eliminate_common_subexpressions(module)
+    assert torch.equal(module(x), model(x))

@@ -156,8 +156,17 @@ class TorchDialect(Dialect):
         return {key for tensor in held for key in self.memory_keys(tensor)}
 
     def needs_distinct_inputs(self, target: Any) -> bool:
-        """PyTorch cannot trace control flow whose operands share memory. A region may have such."""
-        return isinstance(target, HigherOrderOperator) and not target.name().startswith("wrap")
+        """Tell control flow, which PyTorch cannot trace if its operands share memory, or attention.
+
+        That projects otherwise if its query, key and value are one tensor, at any depth.
+        """
+        if isinstance(target, HigherOrderOperator):
+            return not target.name().startswith("wrap")
+        if not isinstance(target, str):
+            return "multi_head_attention" in name_of(target)
+        module = self.attribute(target)
+        parts = module.modules() if isinstance(module, nn.Module) else [module]
+        return any(isinstance(part, (nn.MultiheadAttention, *GRAPH_MODULES)) for part in parts)
 
     def _noting_unknown(self, effect: Effect, target: Any, code: Any) -> Effect:
         if effect.unknown:

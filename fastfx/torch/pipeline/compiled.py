@@ -15,7 +15,7 @@ from fastfx.ir.code.executor import Executor
 from fastfx.passes import eliminate_common_subexpressions
 from fastfx.passes.fold.cache import FoldCache
 from fastfx.torch.dialect import settings, tensors
-from fastfx.torch.dialect.dialect import TorchDialect, name_of
+from fastfx.torch.dialect.dialect import TorchDialect
 from fastfx.torch.dialect.memory import overlap
 from fastfx.torch.fx.convert import to_fx
 from fastfx.torch.pipeline.options import FoldOptions
@@ -222,10 +222,6 @@ class _AutogradDialect(TorchDialect):
 
     def pinned_nodes(self) -> Iterable[fx.Node]:
         return [n for n in self._graph.nodes if any(t.requires_grad for t in _examples([n]))]
-
-    def needs_distinct_inputs(self, target: Any) -> bool:
-        """Attention projects otherwise if its query, key and value are one tensor."""
-        return "multi_head_attention" in name_of(target) or super().needs_distinct_inputs(target)
 
 
 def _merge_outside_autograd(work: WorkingGraph) -> bool:
