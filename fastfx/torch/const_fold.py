@@ -6,6 +6,7 @@ import copy
 import keyword
 import re
 from collections.abc import Callable, Sequence
+from functools import reduce
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -37,7 +38,7 @@ __all__ = ["FoldedGraphModule", "get_unique_attr_name_in_module", "split_const_s
 
 _FORMAT = 1
 _STATE = ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set")
-_OWN = ("const_subgraph_module", "_runner", "_unsplit")
+_OWN = ("const_subgraph_module", "_runner", "_unsplit", "_owner_paths")
 _NO_SIZE_LIMIT = 1 << 40
 
 _last_taken: WeakKeyDictionary[nn.Module, dict[str, int]] = WeakKeyDictionary()
@@ -67,6 +68,7 @@ class FoldedGraphModule(fx.GraphModule):
     fx_const_folded_attrs_name: Any
     report = FoldReport()
     _runner: Any
+    _owner_paths: Any  # Of the modules that the constants come from, each as a tuple of names.
     _unsplit: Any  # The graph that was split, and the code that came of it.
     _only_training: bool | None = None  # The mode that is baked into the graph, if any.
 
@@ -92,6 +94,9 @@ class FoldedGraphModule(fx.GraphModule):
         constants = graph_module(self, const_subgraph)
         vars(constants).update({member: vars(self)[member] for member in _STATE})
         vars(self)["const_subgraph_module"] = constants
+        reads = [n.target.split(".")[:-1] for n in const_subgraph.find_nodes(op="get_attr")]
+        calls = [n.target.split(".") for n in const_subgraph.find_nodes(op="call_module")]
+        vars(self)["_owner_paths"] = {(), *map(tuple, reads + calls)}
         if name is not None:
             if hasattr(self, name):
                 delattr(self, name)
@@ -104,7 +109,7 @@ class FoldedGraphModule(fx.GraphModule):
             return super().__call__(*args, **kwargs)
         if torch.compiler.is_dynamo_compiling():
             return self._call_symbolically(args, kwargs)
-        if self._forward_pre_hooks or "parametrizations" in self._modules:
+        if self._forward_pre_hooks or self._is_parametrized():
             return self._call_after_hooks(args, kwargs)
         if not self.has_folding_been_run and not settings.is_transformed():
             self.run_folding()
@@ -136,6 +141,11 @@ class FoldedGraphModule(fx.GraphModule):
             return _indexable(type(self.const_subgraph_module).forward(self))
         return _indexable(self._runner.run((), {}))
 
+    def _is_parametrized(self) -> bool:
+        """Tell whether this module, or one that the constants come from, has a parametrization."""
+        owners = (reduce(_child, path, self) for path in self._owner_paths)
+        return any("parametrizations" in getattr(owner, "_modules", ()) for owner in owners)
+
     def _computes_weights(self) -> bool:
         """Tell whether a parametrization or a pruning hook now computes one of the weights."""
         if not self._forward_pre_hooks and "parametrizations" not in self._modules:
@@ -149,7 +159,8 @@ class FoldedGraphModule(fx.GraphModule):
 
         def forward(*args: Any, **kwargs: Any) -> Any:
             # Reading a computed weight may draw random numbers, so the original's order counts.
-            if hooked._computes_weights() and (unsplit := self._unsplit_graph()) is not None:
+            computes = hooked._is_parametrized() or hooked._computes_weights()
+            if computes and (unsplit := self._unsplit_graph()) is not None:
                 return Executor(unsplit).run(hooked, args, kwargs)
             # Both graphs may read a weight, and reading may change it, as a spectral norm's does.
             names = hooked._modules.get("parametrizations", ())
@@ -304,6 +315,10 @@ def _trace(module: nn.Module) -> TracedModule:
             f"this {type(module).__name__} cannot be split, because {error}; use "
             "fastfx.fold_constants, or pass a GraphModule that you have traced or exported"
         ) from None
+
+
+def _child(module: Any, name: str) -> Any:
+    return getattr(module, "_modules", {}).get(name)
 
 
 def _indexable(value: Any) -> Any:

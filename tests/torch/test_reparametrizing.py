@@ -64,3 +64,24 @@ def test_a_weight_that_changes_when_read_is_read_once(fold):
         parametrizations.spectral_norm(subject.train(), "w")
         histories.append(history(subject, torch.ones(16)))
     assert_same(*histories)
+
+
+class Noisy(nn.Module):
+    def forward(self, weight):
+        return weight + torch.rand_like(weight)
+
+
+@pytest.mark.parametrize("target", ["w", "v", "layer.bias"])
+def test_a_parametrization_draws_in_the_originals_order(target):
+    def forward(self, x):
+        folded = self.layer.bias if "." in target else self.w
+        return torch.rand_like(x) * 2 + self.v + folded.exp()
+
+    module = model(forward, v=weight(4), w=weight(4), layer=nn.Linear(4, 4))
+    path, _, name = target.rpartition(".")
+    histories = []
+    for fold in (lambda traced: traced, fastfx.split_const_subgraphs):
+        subject = fold(captured("symbolic", module))
+        parametrize.register_parametrization(subject.get_submodule(path), name, Noisy())
+        histories.append(history(subject, torch.ones(4)))
+    assert_same(*histories)
