@@ -81,6 +81,8 @@ def like_eager(seen_sizes: Any, policy: ExceptionPolicy, *, dynamic: bool) -> It
         _with_rerun(policy),
         _with_module_names(),
         _without_advice(),
+        _without_rewinding(torch.random),
+        _without_rewinding(torch.cuda),
     ):
         yield
 
@@ -108,6 +110,17 @@ def _with_module_names() -> AbstractContextManager[Any]:
         return usual(variable, *args, **kwargs)
 
     return mock.patch.object(GetAttrVariable, "call_method", call_method)
+
+
+def _without_rewinding(module: Any) -> AbstractContextManager[Any]:
+    """Keep Dynamo from restoring a random generator, which would repeat other threads' draws."""
+    usual, thread = module.set_rng_state, threading.get_ident()
+
+    def set_rng_state(*args: Any, **kwargs: Any) -> None:
+        if threading.get_ident() != thread:
+            usual(*args, **kwargs)
+
+    return mock.patch.object(module, "set_rng_state", set_rng_state)
 
 
 @contextmanager

@@ -217,6 +217,14 @@ def test_other_threads_are_not_told_that_they_are_being_compiled():
     assert set(told) == {False}
 
 
+def test_a_compilation_does_not_repeat_the_draws_of_other_threads():
+    with ThreadPoolExecutor(1) as pool:
+        drawn = []
+        draw = lambda _: drawn.append(pool.submit(torch.rand, 4).result().tolist())  # noqa: E731
+        fastfx.fold_constants(Checked(), skip=draw)(X)
+    assert drawn and torch.rand(4).tolist() not in drawn
+
+
 def test_a_call_keeps_to_its_route_when_another_thread_enters_one():
     @torch.compiler.disable
     def enter_other_route():
