@@ -51,7 +51,7 @@ cdef class Pacer:
         """Note whether a call that looked for a fold had a use for one."""
         self.idle_calls = 0 if was_folded else self.idle_calls + 1
         self.rest = min(self.idle_calls - PATIENCE, <long long>LONGEST_REST)
-        self.calls_to_trial -= was_folded
+        self.calls_to_trial -= self.idle_calls < PATIENCE  # Those between folded calls count too.
 
     def warm_up(self):
         """Note that the route has just compiled something, and time it once it is warm again."""

@@ -38,6 +38,15 @@ def test_calls_that_fold_nothing_soon_stop_looking():
     assert routed_share(Pacer(), 1.0, folds=False) < 0.04
 
 
+@pytest.mark.parametrize(("period", "is_due"), [(9, True), (1000, False)])
+def test_a_route_that_folds_only_now_and_then_is_timed_as_soon(period, is_due):
+    pacer = Pacer()
+    pacer.warm_up()
+    for call in range(1, 21):
+        pacer.count(was_folded=call % period == 0)
+    assert pacer.is_on_trial() == is_due
+
+
 def test_a_much_slower_original_is_hardly_run():
     assert routed_share(Pacer(), 0.01, calls=500) == 498 / 500
 
