@@ -26,7 +26,7 @@ from fastfx.torch.watching.assumptions import Assumptions
 from fastfx.torch.watching.costs import WeightCosts
 from fastfx.torch.watching.dialect import LiveDialect
 from fastfx.torch.watching.patches import patched_method
-from fastfx.torch.watching.stamps import Stamp
+from fastfx.torch.watching.stamps import Stamp, all_match
 
 
 class CompiledGraph:
@@ -140,9 +140,7 @@ class _ConstantSet:
 
     def is_current(self, weights: list[Tensor], numbers: list[str], _: Any) -> bool:
         return (
-            not self._is_patched
-            and numbers == self._numbers
-            and all(map(Stamp.matches, self._stamps, weights))
+            not self._is_patched and numbers == self._numbers and all_match(self._stamps, weights)
         )
 
 

@@ -5,7 +5,7 @@ from cpython.object cimport Py_TPFLAGS_HEAPTYPE, PyObject, PyTypeObject
 
 cimport cython
 
-from fastfx.torch.watching.stamps cimport Stamp
+from fastfx.torch.watching.stamps cimport Stamp, all_match
 
 
 cdef extern from *:
@@ -85,7 +85,7 @@ cdef class ClassMembers:
 cdef class Assumptions:
     """A set of assumptions. It keeps the objects that it names alive."""
 
-    cdef list entries, attributes, containers, empty, results, stamps
+    cdef list entries, attributes, containers, empty, results, stamps, tensors
     cdef dict classes
 
     def __cinit__(self):
@@ -94,7 +94,7 @@ cdef class Assumptions:
         self.containers = []
         self.empty = []
         self.results = []
-        self.stamps = []
+        self.stamps, self.tensors = [], []
         self.classes = {}
 
     def hold(self, mapping, key):
@@ -129,7 +129,8 @@ cdef class Assumptions:
 
     def hold_stamp(self, tensor, Stamp stamp not None):
         """Assume that a tensor goes on matching a stamp."""
-        self.stamps += (tensor, stamp)
+        self.stamps.append(stamp)
+        self.tensors.append(tensor)
 
     def holds(self):
         """Tell whether every assumption is still true."""
@@ -153,7 +154,4 @@ cdef class Assumptions:
         for at in range(0, len(self.results), 3):
             if self.results[at](self.results[at + 1]) is not self.results[at + 2]:
                 return False
-        for at in range(0, len(self.stamps), 2):
-            if not (<Stamp>self.stamps[at + 1]).matches(self.stamps[at]):
-                return False
-        return True
+        return all_match(self.stamps, self.tensors)

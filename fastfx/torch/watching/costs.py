@@ -53,7 +53,7 @@ class WeightCosts:
         self, dialect: TorchDialect, *, trust_versions: bool, copied: Collection[Any] = ()
     ) -> None:
         self._dialect, self._trust_versions, self._copied = dialect, trust_versions, copied
-        # Kernels use all threads, and a checksum one. Memory bandwidth limits what they gain.
+        # Kernels gain more from threads than a checksum does, which waits for the memory.
         self._speedup = torch.get_num_threads() ** 0.25
 
     def of_check(self, source: Any) -> int:

@@ -7,12 +7,17 @@ checksum of the memory sees them all, and XXH3 computes one about as fast as mem
 from cpython.buffer cimport PyBUF_READ
 from cpython.memoryview cimport PyMemoryView_FromMemory
 
+from fastfx.torch.watching.checksums cimport checksums
+
 from weakref import ref
 
 from torch import Tensor
-from xxhash import xxh3_128_digest
 
 from fastfx.torch.dialect.tensors import span_bytes
+
+cdef enum:
+    # Threads share the work in pieces of this size.
+    PIECE_BYTES = 1 << 21
 
 
 cdef class Stamp:
@@ -43,8 +48,9 @@ cdef class Stamp:
 
         With `trust_version`, its version counter stands for them, if it has one.
         """
-        if self.digest is not None or self.trusts_version:
+        if self.digests is not None or self.trusts_version:
             return
+        _storage = self.storage()  # It stays alive while it is read.
         if not self.has_layout(tensor):  # Another thread has changed it.
             self.is_invalid = True
             return
@@ -58,7 +64,7 @@ cdef class Stamp:
         end = tensor.storage_offset() * self.dtype.itemsize + span
         # A storage that was resized away has no contents, and any call that reads it fails.
         self.span = span if self.address and end <= self.storage_bytes else 0
-        self.digest = self.checksum()
+        self.digests = checksums(self.pieces(), self.span)
 
     def confirm(self, tensor):
         """Match nothing from now on if the tensor was written since `watch`, even if it is undone.
@@ -70,15 +76,11 @@ cdef class Stamp:
 
     def unwatch(self):
         """Go back to checking the layout alone."""
-        self.digest, self.version, self.trusts_version = None, None, False
+        self.digests, self.version, self.trusts_version = None, None, False
 
-    cpdef bint matches(self, tensor) except -1:
+    def matches(self, tensor):
         """Tell whether `tensor` is as the stamped one was."""
-        if self.is_invalid or not self.has_layout(tensor):
-            return False
-        if self.trusts_version:
-            return not tensor.is_inference() and tensor._version == self.version
-        return self.digest is None or self.checksum() == self.digest
+        return all_match([self], [tensor])
 
     cdef bint has_layout(self, tensor) except -1:
         try:
@@ -97,9 +99,34 @@ cdef class Stamp:
             and tensor.const_data_ptr() == self.address
         )
 
-    cdef object checksum(self):
-        # Hashing lets other threads run, which may give the tensor another storage.
-        storage = self.storage()
-        if storage is None or not self.span:
-            return b""
-        return xxh3_128_digest(PyMemoryView_FromMemory(<char*>self.address, self.span, PyBUF_READ))
+    cdef list pieces(self):
+        """Return views of the stamped memory. The caller keeps its storage alive."""
+        cdef Py_ssize_t start = 0, size
+        cdef list views = []
+        while start < self.span:
+            size = min(self.span - start, <Py_ssize_t>PIECE_BYTES)
+            views.append(PyMemoryView_FromMemory(<char*>self.address + start, size, PyBUF_READ))
+            start += size
+        return views
+
+
+cpdef bint all_match(list stamps, list tensors) except -1:
+    """Tell whether each tensor is as its stamp says. Their checksums are computed together."""
+    cdef Stamp stamp
+    cdef Py_ssize_t i, size = 0
+    if not stamps:
+        return True
+    # Hashing lets other threads run, which may give a tensor another storage.
+    cdef list storages = [], pieces = [], digests = []
+    for i in range(len(stamps)):
+        stamp, tensor = <Stamp?>stamps[i], tensors[i]
+        storages.append(stamp.storage())
+        if stamp.is_invalid or not stamp.has_layout(tensor):
+            return False
+        if stamp.trusts_version and (tensor.is_inference() or tensor._version != stamp.version):
+            return False
+        if stamp.digests:
+            pieces += stamp.pieces()
+            digests += stamp.digests
+            size += stamp.span
+    return checksums(pieces, size) == digests

@@ -26,11 +26,11 @@ def together(*works):
 
 def writer_during_folds(seconds):
     """Calls that overlap a write may see part of it. Calls after it must see all of it."""
-    deadline, steps = time.monotonic() + seconds, torch.rand(700, 700)
+    deadline, steps = time.monotonic() + seconds, torch.rand(750, 750)
     for alias in itertools.cycle([lambda w: w, lambda w: w.data]):
         if time.monotonic() > deadline:
             return
-        module = model(lambda self, x: x + self.w.exp().sum().log(), w=weight(700, 700))
+        module = model(lambda self, x: x + self.w.exp().sum().log(), w=weight(750, 750))
         folded, done = fastfx.fold_constants(module), threading.Event()
 
         def write(module=module, done=done, alias=alias):

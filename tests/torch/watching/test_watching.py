@@ -1,6 +1,8 @@
 """The parts that notice changes, where a whole model would not reach their edges."""
 
 import ctypes
+import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -11,7 +13,7 @@ from torch import fx, nn
 
 import fastfx
 from fastfx.torch.watching.assumptions import Assumptions
-from fastfx.torch.watching.stamps import Stamp
+from fastfx.torch.watching.stamps import Stamp, all_match
 from tests.torch.helpers import Squared, assert_same, model, operators_run, weight
 
 X = torch.ones(4, 4)
@@ -44,6 +46,39 @@ def test_a_stamp_sees_each_element_of_a_view_change_sign(view):
         assert stamp.matches(tensor)
 
 
+@pytest.fixture
+def two_threads():
+    usual = torch.get_num_threads()
+    torch.set_num_threads(2)
+    yield
+    torch.set_num_threads(usual)
+
+
+def test_threads_that_share_a_checksum_see_each_piece(two_threads):
+    sizes = (5 << 20) + 3, 7, 0, 2 << 20
+    tensors = [torch.zeros(size, dtype=torch.uint8) for size in sizes]
+    stamps = list(map(stamped, tensors))
+    for tensor in tensors:
+        for index in (i for edge in range(0, len(tensor), 1 << 20) for i in (edge - 1, edge)):
+            tensor.data[index] = 1
+            assert not all_match(stamps, tensors)
+            tensor.data[index] = 0
+    assert all_match(stamps, tensors)
+    torch.set_num_threads(1)
+    assert all_match(stamps, tensors)
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="it forks")
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_child_checks_without_its_parents_threads(two_threads):
+    stamp = stamped(tensor := torch.ones(2 << 20))
+    if not (child := os.fork()):
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        signal.alarm(20)
+        os._exit(0 if stamp.matches(tensor) else 1)
+    assert os.waitpid(child, 0)[1] == 0
+
+
 def test_a_stamp_never_reads_memory_that_is_gone():
     tensor = torch.ones(1 << 20)
     stamp = stamped(tensor)
@@ -62,6 +97,9 @@ def test_misuse_raises():
         Assumptions().hold_stamp(torch.ones(2), None)
     with pytest.raises(TypeError):
         Assumptions().hold_class(3)
+    for stamps, tensors in ([None], [X]), ([X], [X]), ([Stamp(X)], []), ([Stamp(X)], None):
+        with pytest.raises((TypeError, IndexError)):
+            all_match(stamps, tensors)
     stamp = Stamp(tensor := torch.ones(2))
     stamp.watch(torch.ones(1 << 20), False)
     assert not stamp.matches(tensor)

@@ -1,0 +1,1 @@
+cdef list checksums(list pieces, Py_ssize_t size)
