@@ -15,6 +15,9 @@ from fastfx.torch.dialect.dialect import GRAPH_MODULES, name_of
 from fastfx.torch.dialect.tensors import tensors_in
 from fastfx.torch.fx.checks import Setting, read_setting
 
+# These read a tensor as a number, and take no dtype from it.
+_FACTORIES = ("arange", "full", "linspace", "logspace", "scalar_tensor")
+
 
 def call_kind(value: Any) -> Any:
     """Return a key for some arguments, equal for calls that depend on the same settings."""
@@ -28,21 +31,33 @@ def call_kind(value: Any) -> Any:
 
 
 def autocast_settings(result: Any, call: Callable[[], Any]) -> list[Setting]:
-    """Return the state of autocast on each device where switching it changes a call's result."""
+    """Return the settings of autocast, on each device, on which a call's result depends."""
     found = []
     for device in {tensor.device.type for tensor in tensors_in(result)} or {"cpu"}:
-        if torch.amp.is_autocast_available(device) and _autocast_changes(result, call, device):
-            found.append(enabled := read_setting(torch.is_autocast_enabled, device))
-            found += [read_setting(torch.get_autocast_dtype, device)] * enabled.value
+        if not torch.amp.is_autocast_available(device):
+            continue
+        enabled = read_setting(torch.is_autocast_enabled, device)
+        dtype = read_setting(torch.get_autocast_dtype, device)
+        other = torch.float16 if dtype.value is torch.bfloat16 else torch.bfloat16
+        if _differs(result, call, device, not enabled.value, dtype.value):
+            found += [enabled, dtype] if enabled.value else [enabled]
+        elif _differs(result, call, device, True, other):  # The operands have autocast's dtype.
+            found.append(dtype)
     return found
 
 
-def _autocast_changes(result: Any, call: Callable[[], Any], device: str) -> bool:
-    try:
-        with torch.autocast(device, enabled=not torch.is_autocast_enabled(device)):
+def _differs(
+    result: Any, call: Callable[[], Any], device: str, enabled: bool, dtype: torch.dtype
+) -> bool:
+    """Tell whether a call gives another result in another state of autocast."""
+    # This restores the state. Given a dtype that the device lacks, it would warn or raise.
+    with torch.autocast(device, enabled=False):
+        torch.set_autocast_enabled(device, enabled)
+        torch.set_autocast_dtype(device, dtype)
+        try:
             return not have_same_bits(result, call())
-    except RuntimeError:  # As for operands of two dtypes, which only autocast takes.
-        return True
+        except RuntimeError:  # As for operands of two dtypes, which only autocast takes.
+            return True
 
 
 def uses_default_dtype(target: Any, operands: Any, result: Any) -> bool:
@@ -56,7 +71,7 @@ def uses_default_dtype(target: Any, operands: Any, result: Any) -> bool:
     if name_of(target) in ("float", "double", "half", "bfloat16", "cfloat", "cdouble"):
         return False
     tensors, results = tensors_in(given), tensors_in(result)
-    if not results or any(map(_is_inexact, tensors)):
+    if not results or (any(map(_is_inexact, tensors)) and name_of(target) not in _FACTORIES):
         return False
     if any(isinstance(each, torch.dtype) for each in given):
         return False

@@ -85,6 +85,19 @@ def test_constants_that_no_setting_changes_serve_under_any(bake):
             assert_same(baked(X), module(X))
 
 
+@pytest.mark.parametrize("form", ["module", "program"])
+@pytest.mark.parametrize("is_on", [False, True])
+def test_a_product_in_autocasts_own_dtype_still_depends_on_it(form, is_on):
+    module = model(lambda m, x: x + m.w @ m.w, w=weight(4, 4)).bfloat16()
+    with torch.autocast("cpu", enabled=is_on):
+        baked = BAKERS[form](module, X)
+    for enabled in False, True:
+        with torch.autocast("cpu", enabled=enabled):
+            assert_same(baked(X), module(X))
+    with torch.autocast("cpu", torch.float16), pytest.raises(AssertionError, match="autocast"):
+        baked(X)
+
+
 def two_regions(self, x):
     with torch.no_grad():
         first = self.w.exp()
@@ -122,6 +135,8 @@ def ramp_in_a_region(self, x):
         (lambda m, x: x * torch.tensor([0.1]).float(), "module"),
         (lambda m, x: x * (m.steps > 2**24 + 0.5), "module"),
         (lambda m, x: x * torch.where(m.steps > 1, 0.1, 0.2), "program"),
+        (lambda m, x: x * torch.linspace(m.w[0, 0], m.w[0, 1], 4), "program"),
+        (lambda m, x: x * torch.full((4,), m.w[0, 0]), "module"),
         (ramp_in_a_region, "program"),
     ],
 )
