@@ -53,6 +53,8 @@ def rounding_difference(failure: str, got: Any, want: Any) -> float:
     """Return the largest absolute difference, or raise a FastfxError that starts with `failure`."""
     if want is None or isinstance(want, str):
         return 0.0  # Such an output is a literal of the program.
+    if type(got) is type(want) is int and got == want:  # It may be too large for a tensor.
+        return 0.0
     got, want = _dense(got), _dense(want)
     if (got.dtype, got.shape) != (want.dtype, want.shape):
         kinds = (f"{each.dtype}{list(each.shape)}" for each in (got, want))

@@ -19,12 +19,15 @@ from torch.utils import _pytree as pytree
 
 from fastfx.errors import FastfxError
 from fastfx.torch.dialect import settings
-from fastfx.torch.dialect.tensors import tensors_in
+from fastfx.torch.dialect.comparing import have_same_bits
+from fastfx.torch.dialect.copies import exact_copies
+from fastfx.torch.dialect.tensors import reachable_tensors, tensors_in
 from fastfx.torch.fx.building import graph_module
 from fastfx.torch.fx.checks import Setting, require_settings
 from fastfx.torch.fx.modules import is_valid_target, package_of
 from fastfx.torch.snapshot.inputs import check_inputs
-from fastfx.torch.snapshot.rehearsal import keeping_generators, rehearse, stand_in
+from fastfx.torch.snapshot.rehearsal import keeping_generators, rehearse
+from fastfx.torch.snapshot.stand_in import stand_in
 from fastfx.torch.snapshot.traced import caller_of
 
 # Export bakes in the answers to these, and adds no guard.
@@ -81,6 +84,8 @@ def _export(model: nn.Module, examples: Any, shapes: Any) -> tuple[ExportedProgr
             _noting_questions() as answers,
         ):
             program = _export_for_all_sizes(model, examples, shapes)
+    except FastfxError:
+        raise
     except Exception as error:
         cause = str(error).strip().partition("\n")[0]
         raise FastfxError(
@@ -95,11 +100,25 @@ def _export_for_all_sizes(model: nn.Module, examples: Any, shapes: Any) -> Expor
 
     Under that assumption a branch on `size == 1` leaves no guard, so all ones must be refused.
     """
-    export = functools.partial(torch.export.export, dynamic_shapes=shapes, strict=False)
+    export = functools.partial(_export_stand_in, model, examples, shapes)
     if shapes is not None:
         with suppress(Exception), shape_config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
-            return export(stand_in(model), *examples)
-    return export(stand_in(model), *examples)
+            return export()
+    return export()
+
+
+def _export_stand_in(model: nn.Module, examples: Any, shapes: Any) -> ExportedProgram:
+    """Export a copy. A write to a tensor that export has not found is made, and also recorded."""
+    model = stand_in(model)
+    own = set(map(id, tensors_in(model)))
+    before = exact_copies([tensor for tensor in reachable_tensors(model) if id(tensor) not in own])
+    program = torch.export.export(model, *examples, dynamic_shapes=shapes, strict=False)
+    if not all(have_same_bits(x, before.get(id(x), x)) for x in tensors_in(program.constants)):
+        raise FastfxError(
+            f"this {type(model).__name__} cannot be frozen, because torch.export would repeat its "
+            "write to a tensor that is not a buffer: make it one, or use fastfx.fold_constants"
+        )
+    return program
 
 
 def _rename_weights(program: ExportedProgram) -> None:

@@ -12,20 +12,38 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
+from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
+from fastfx.analysis.python_effects import words
 from fastfx.torch.dialect import settings
 from fastfx.torch.dialect.comparing import rounding_difference
-from fastfx.torch.dialect.copies import exact_copies
+from fastfx.torch.dialect.copies import exact_copies, is_plain
+from fastfx.torch.dialect.dialect import name_of
 from fastfx.torch.dialect.tensors import obstacle, reachable_tensors, tensors_in
-from fastfx.torch.fx.modules import shallow_copy
+from fastfx.torch.snapshot.stand_in import stand_in
 
 _CALLS = ("first", "second")
+_UNINITIALIZED = words("empty empty_like empty_permuted empty_strided new_empty new_empty_strided")
 _FAILURE = (
     "this {} cannot be frozen, because torch.export leaves out something that it does, such as "
     "keeping state outside its buffers, drawing from `random` or setting a seed: use "
     "fastfx.fold_constants. In the {} call on the examples, output {}"
 )
+
+
+class _AsExported(TorchFunctionMode):
+    """Removes two differences that are not export's doing.
+
+    Uninitialized memory is zero. And under any mode, as under export's, stock transformer modules
+    leave their fused path, which gives other values for padding and another dtype under autocast.
+    """
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        if is_plain(result) and name_of(func) in _UNINITIALIZED:
+            result.untyped_storage().fill_(0)
+        return result
 
 
 def rehearse(model: nn.Module, captured: fx.GraphModule, examples: Any) -> None:
@@ -48,12 +66,16 @@ def _run_copy(module: nn.Module, examples: Any) -> tuple[list[list[Any]], set[in
     """Return the outputs of each call, and the ids of the tensors whose copies were written."""
     weights = tensors_in(module)
     copies = exact_copies(weights)
+    for tensor in weights:
+        if id(tensor) not in copies:
+            with suppress(Exception), torch.inference_mode(False):
+                copies[id(tensor)] = copy.deepcopy(tensor)
     versions = {key: tensor._version for key, tensor in copies.items()}
     module = stand_in(module, copies)
     if not set(map(id, weights)).isdisjoint(map(id, reachable_tensors(module))):
-        return [], set()  # As through a closure, or for a kind of tensor that has no exact copy.
+        return [], set()  # As through a closure, or for a kind of tensor that cannot be copied.
     found: list[list[Any]] = []
-    with keeping_generators((weights, examples)), suppress(Exception):
+    with keeping_generators((weights, examples)), _AsExported(), suppress(Exception):
         for _ in _CALLS:
             args, kwargs = _copied(examples)
             outputs = pytree.tree_leaves(_copied(module(*args, **kwargs)))
@@ -67,22 +89,6 @@ def _is_comparable(value: Any) -> bool:
 
 def _copied(tree: Any) -> Any:
     return pytree.tree_map_only(Tensor, lambda tensor: tensor.detach().clone(), tree)
-
-
-def stand_in(model: nn.Module, tensors: dict[int, Any] | None = None) -> nn.Module:
-    """Copy a model, but for its tensors: those stay, or give way to what `tensors` has by id."""
-    memo: dict[int, Any] = {id(tensor): tensor for tensor in tensors_in(model)} | (tensors or {})
-    copies = {id(module): shallow_copy(module) for module in model.modules()}
-    memo |= copies
-    for each in copies.values():
-        for name, value in vars(each).items():
-            if isinstance(value, fx.Graph):  # It is large, and a call does not read it.
-                continue
-            try:
-                vars(each)[name] = copy.deepcopy(value, memo)
-            except (TypeError, RuntimeError, copy.Error):  # Such as a lock or a file.
-                memo[id(value)] = value
-    return copies[id(model)]
 
 
 def keeping_generators(values: Any) -> AbstractContextManager[Any]:

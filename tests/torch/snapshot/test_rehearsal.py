@@ -1,6 +1,8 @@
 """`freeze` refuses a module whose calls do something that its exported graph would not."""
 
 import random
+import threading
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -102,3 +104,41 @@ def test_tensors_that_a_copy_would_share_are_not_written():
 
 def _accumulate(x):
     return TOTAL.add_(x)
+
+
+def test_state_beside_what_cannot_be_copied_is_checked_and_does_not_change():
+    def forward(self, x):
+        with self.box.lock:
+            self.box.count += 1
+        return x * self.box.count
+
+    box = SimpleNamespace(count=0, lock=threading.Lock(), library=torch)
+    with pytest.raises(fastfx.FastfxError, match="second call"):
+        fastfx.freeze(model(forward, box=box, sparse=torch.eye(4).to_sparse()), (X,))
+    assert box.count == 0
+
+
+def test_a_write_that_export_both_makes_and_records_is_refused():
+    box = SimpleNamespace(steps=torch.zeros(4))
+    with pytest.raises(fastfx.FastfxError, match="not a buffer"):
+        fastfx.freeze(model(lambda self, x: x * self.box.steps.add_(1), box=box), (X,))
+    assert not box.steps.any()
+
+
+def test_uninitialized_memory_and_a_large_integer_are_no_difference():
+    def forward(self, x):
+        cache = x.new_empty(64, 4)
+        cache[:4] = x
+        torch.randn(64, 4).mul_(2)  # It leaves other bytes for the next call.
+        return cache, 2**70
+
+    cache, number = fastfx.freeze(model(forward), (X,))(X)
+    assert torch.equal(cache[:4], X) and number == 2**70
+
+
+def test_an_encoder_is_compared_without_its_fused_path():
+    layer = nn.TransformerEncoderLayer(4, 2, 8, batch_first=True)
+    encoder = nn.TransformerEncoder(layer, 1).eval()
+    padding = {"src_key_padding_mask": torch.tensor([[False, False, True, True]])}
+    frozen = fastfx.freeze(encoder, (X[None],), example_kwargs=padding)
+    assert_same(frozen(X[None], **padding), encoder(X[None], **padding))
