@@ -1,6 +1,8 @@
 from torch import Tensor
 from typing_extensions import disjoint_base
 
+__pyx_capi__: dict[str, object]
+
 @disjoint_base
 class Stamp:
     def __new__(cls, tensor: Tensor) -> Stamp: ...
