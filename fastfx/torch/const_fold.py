@@ -6,7 +6,6 @@ import copy
 import keyword
 import re
 from collections.abc import Callable, Sequence
-from functools import reduce
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -33,12 +32,13 @@ from fastfx.torch.pipeline.options import FoldOptions
 from fastfx.torch.pipeline.runner import FoldRunner
 from fastfx.torch.pipeline.steps import fold_graph
 from fastfx.torch.snapshot.traced import TracedModule, trace_module
+from fastfx.torch.watching.assumptions import Assumptions
 
 __all__ = ["FoldedGraphModule", "get_unique_attr_name_in_module", "split_const_subgraphs"]
 
 _FORMAT = 1
 _STATE = ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set")
-_OWN = ("const_subgraph_module", "_runner", "_unsplit", "_owner_paths")
+_OWN = ("const_subgraph_module", "_runner", "_unsplit", "_owners")
 _NO_SIZE_LIMIT = 1 << 40
 
 _last_taken: WeakKeyDictionary[nn.Module, dict[str, int]] = WeakKeyDictionary()
@@ -56,6 +56,33 @@ class _Constants(tuple[Any, ...]):
         return self[int(index)]
 
 
+class _Owners:
+    """The modules that the constants come from, and the root, each as a path of names."""
+
+    def __init__(self, paths: list[list[str]]) -> None:
+        self._paths = {(), *map(tuple, paths)}
+        self._steps = sorted({path[: n + 1] for path in self._paths for n in range(len(path))})
+        self._latest: tuple[Any, Assumptions, bool] = (None, Assumptions(), False)
+
+    def are_parametrized(self, root: nn.Module) -> bool:
+        """Tell whether any has a parametrization. The answer is kept while the modules stay."""
+        children, guard, answer = self._latest
+        if children is root._modules and guard.holds():
+            return answer
+        guard = Assumptions()
+        tables: dict[tuple[str, ...], Any] = {(): root._modules}
+        for path in self._steps:
+            guard.hold(tables[path[:-1]], path[-1])
+            members = getattr(tables[path[:-1]].get(path[-1]), "__dict__", {})
+            guard.hold(members, "_modules")
+            tables[path] = members.get("_modules", {})
+        for path in self._paths:
+            guard.hold(tables[path], "parametrizations")
+        answer = any("parametrizations" in tables[path] for path in self._paths)
+        self._latest = (tables[()], guard, answer)
+        return answer
+
+
 class FoldedGraphModule(fx.GraphModule):
     """A GraphModule whose graph reads the results of a second graph that takes no inputs.
 
@@ -68,7 +95,7 @@ class FoldedGraphModule(fx.GraphModule):
     fx_const_folded_attrs_name: Any
     report = FoldReport()
     _runner: Any
-    _owner_paths: Any  # Of the modules that the constants come from, each as a tuple of names.
+    _owners: Any
     _unsplit: Any  # The graph that was split, and the code that came of it.
     _only_training: bool | None = None  # The mode that is baked into the graph, if any.
 
@@ -96,7 +123,7 @@ class FoldedGraphModule(fx.GraphModule):
         vars(self)["const_subgraph_module"] = constants
         reads = [n.target.split(".")[:-1] for n in const_subgraph.find_nodes(op="get_attr")]
         calls = [n.target.split(".") for n in const_subgraph.find_nodes(op="call_module")]
-        vars(self)["_owner_paths"] = {(), *map(tuple, reads + calls)}
+        vars(self)["_owners"] = _Owners(reads + calls)
         if name is not None:
             if hasattr(self, name):
                 delattr(self, name)
@@ -109,7 +136,7 @@ class FoldedGraphModule(fx.GraphModule):
             return super().__call__(*args, **kwargs)
         if torch.compiler.is_dynamo_compiling():
             return self._call_symbolically(args, kwargs)
-        if self._forward_pre_hooks or self._is_parametrized():
+        if self._forward_pre_hooks or self._owners.are_parametrized(self):
             return self._call_after_hooks(args, kwargs)
         if not self.has_folding_been_run and not settings.is_transformed():
             self.run_folding()
@@ -141,11 +168,6 @@ class FoldedGraphModule(fx.GraphModule):
             return _indexable(type(self.const_subgraph_module).forward(self))
         return _indexable(self._runner.run((), {}))
 
-    def _is_parametrized(self) -> bool:
-        """Tell whether this module, or one that the constants come from, has a parametrization."""
-        owners = (reduce(_child, path, self) for path in self._owner_paths)
-        return any("parametrizations" in getattr(owner, "_modules", ()) for owner in owners)
-
     def _computes_weights(self) -> bool:
         """Tell whether a parametrization or a pruning hook now computes one of the weights."""
         if not self._forward_pre_hooks and "parametrizations" not in self._modules:
@@ -159,7 +181,7 @@ class FoldedGraphModule(fx.GraphModule):
 
         def forward(*args: Any, **kwargs: Any) -> Any:
             # Reading a computed weight may draw random numbers, so the original's order counts.
-            computes = hooked._is_parametrized() or hooked._computes_weights()
+            computes = hooked._owners.are_parametrized(hooked) or hooked._computes_weights()
             if computes and (unsplit := self._unsplit_graph()) is not None:
                 return Executor(unsplit).run(hooked, args, kwargs)
             # Both graphs may read a weight, and reading may change it, as a spectral norm's does.
@@ -315,10 +337,6 @@ def _trace(module: nn.Module) -> TracedModule:
             f"this {type(module).__name__} cannot be split, because {error}; use "
             "fastfx.fold_constants, or pass a GraphModule that you have traced or exported"
         ) from None
-
-
-def _child(module: Any, name: str) -> Any:
-    return getattr(module, "_modules", {}).get(name)
 
 
 def _indexable(value: Any) -> Any:

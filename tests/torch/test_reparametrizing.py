@@ -85,3 +85,19 @@ def test_a_parametrization_draws_in_the_originals_order(target):
         parametrize.register_parametrization(subject.get_submodule(path), name, Noisy())
         histories.append(history(subject, torch.ones(4)))
     assert_same(*histories)
+
+
+@pytest.mark.parametrize("is_replaced", [False, True])
+def test_a_parametrization_deep_down_is_seen_after_a_call(is_replaced):
+    def forward(self, x):
+        return torch.rand_like(x) * 2 + self.layers[0].bias.exp()
+
+    module, histories = model(forward, layers=nn.Sequential(nn.Linear(4, 4))), []
+    for fold in (lambda traced: traced, fastfx.split_const_subgraphs):
+        subject = fold(captured("symbolic", module))
+        subject(torch.ones(4))
+        if is_replaced:
+            subject.layers = captured("module", module.layers)
+        parametrize.register_parametrization(subject.get_submodule("layers.0"), "bias", Noisy())
+        histories.append(history(subject, torch.ones(4)))
+    assert_same(*histories)
