@@ -35,6 +35,10 @@ if TYPE_CHECKING:
 
 _MAX_FOLDS = 8
 _TOO_SLOW = "calls run the original, because checking for changes costs more than folding saves"
+_BYPASSED = (
+    "only calls of the folded module itself count: if a method such as generate calls a submodule "
+    "instead, nothing is folded, so fold that submodule"
+)
 _REPLACED = "it is replaced on the instance: patch the class, or wrap the folded module's forward"
 
 
@@ -106,7 +110,7 @@ class FoldRunner:
             report = FoldReport(left={"forward": fold.obstacle})
         elif self._dynamo is None:
             reason = f"no call has run yet, and Dynamo has to capture one because {fold.obstacle}"
-            report = FoldReport(left={"forward": reason})
+            report = FoldReport(left={"forward": reason, "methods": _BYPASSED})
         else:
             report = self._dynamo.report
         if self.pacers.latest.is_route_slower:
