@@ -17,6 +17,8 @@ from torch._dynamo.symbolic_convert import InstructionTranslatorBase
 from torch._dynamo.variables import (
     BuiltinVariable,
     ListVariable,
+    RandomVariable,
+    RangeVariable,
     UserDefinedClassVariable,
     ctx_manager,
 )
@@ -54,6 +56,8 @@ def more_graph_breaks(policy: ExceptionPolicy) -> Iterator[None]:
         (LocalGeneratorObjectVariable, "__init__", _finalized_generator),
         (BuiltinVariable, "_call_min_max_binary", _extreme_of_tensors),
         (SymNodeVariable, "__init__", _symbolic_float),
+        (RangeVariable, "__init__", _range_without_step),
+        (RandomVariable, "__init__", lambda *_, **__: "it uses one of Python's random generators"),
     ]
     for kind in (ListVariable, FrozensetVariable, SetVariable):
         checks += [(kind, name, _loop_over_set) for name in ("unpack_var_sequence", "tp_iter_impl")]
@@ -86,6 +90,8 @@ def _operator(
         return "it replaces the data of a tensor"
     if name_of(target) == "_assert_async":  # Its stand-in for `torch._assert`, with another error.
         return "it asserts something about the value of a tensor"
+    if target == "__round__":  # A symbolic integer ignores the number of digits.
+        return "it rounds a size that varies"
     return policy.refusal(tracer.output_graph.current_tx) if kind.startswith("call") else None
 
 
@@ -136,6 +142,13 @@ def _symbolic_float(variable: Any, proxy: Any, sym_num: Any, **_: Any) -> str | 
     return (
         "it computes a float from a size that varies" if type(sym_num) is torch.SymFloat else None
     )
+
+
+def _range_without_step(variable: Any, items: list[Any], **_: Any) -> str | None:
+    is_zero = (
+        len(items) == 3 and items[2].is_python_constant() and not items[2].as_python_constant()
+    )
+    return "it makes a range whose step is zero" if is_zero else None
 
 
 def _loop_over_set(variable: Any, *_: Any, **__: Any) -> str | None:

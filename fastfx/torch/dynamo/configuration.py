@@ -19,6 +19,7 @@ from torch._dynamo.variables.user_defined import UserDefinedObjectVariable
 
 from fastfx.torch.dynamo import tracing
 from fastfx.torch.dynamo.breaks import more_graph_breaks
+from fastfx.torch.dynamo.draws import without_rewinding
 from fastfx.torch.dynamo.exceptions import ExceptionPolicy
 from fastfx.torch.dynamo.rerun import rerun_instructions
 
@@ -31,6 +32,7 @@ _CONFIG = {
     "capture_scalar_outputs": False,
     "capture_dynamic_output_shape_ops": False,
     "specialize_float": True,
+    "do_not_emit_runtime_asserts": True,  # That pass also simplifies arithmetic on sizes.
     # Each of these would leave out a guard or a side effect.
     "skip_nnmodule_hook_guards": False,
     "skip_tensor_guards_with_matching_dict_tags": False,
@@ -80,9 +82,10 @@ def like_eager(seen_sizes: Any, policy: ExceptionPolicy, *, dynamic: bool) -> It
         more_graph_breaks(policy),
         _with_rerun(policy),
         _with_module_names(),
+        _keeping_unused_calls(),
         _without_advice(),
-        _without_rewinding(torch.random),
-        _without_rewinding(torch.cuda),
+        without_rewinding(torch.random),
+        without_rewinding(torch.cuda),
     ):
         yield
 
@@ -112,15 +115,15 @@ def _with_module_names() -> AbstractContextManager[Any]:
     return mock.patch.object(GetAttrVariable, "call_method", call_method)
 
 
-def _without_rewinding(module: Any) -> AbstractContextManager[Any]:
-    """Keep Dynamo from restoring a random generator, which would repeat other threads' draws."""
-    usual, thread = module.set_rng_state, threading.get_ident()
+def _keeping_unused_calls() -> AbstractContextManager[Any]:
+    """Keep Dynamo from dropping an unused index or size computation, which may raise."""
+    usual = OutputGraph.remove_node
 
-    def set_rng_state(*args: Any, **kwargs: Any) -> None:
-        if threading.get_ident() != thread:
-            usual(*args, **kwargs)
+    def remove_node(output: Any, node: Any) -> None:
+        if not node.op.startswith("call"):
+            usual(output, node)
 
-    return mock.patch.object(module, "set_rng_state", set_rng_state)
+    return mock.patch.object(OutputGraph, "remove_node", remove_node)
 
 
 @contextmanager

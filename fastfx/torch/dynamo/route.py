@@ -21,6 +21,7 @@ from torch.nn.modules.lazy import LazyModuleMixin
 
 from fastfx.passes.report import FoldReport
 from fastfx.torch.dynamo.configuration import like_eager
+from fastfx.torch.dynamo.draws import CallbackKeepingDraws
 from fastfx.torch.dynamo.exceptions import ExceptionPolicy, closing_regions, is_repeatable
 from fastfx.torch.dynamo.guards import FrameGuards, noting_traced_code
 from fastfx.torch.dynamo.rerun import asking_for_rerun
@@ -75,7 +76,7 @@ class DynamoRoute:
         self._model, self._fold, self._pure = model, fold, pure
         self._have_run: dict[int, Any] = {}
         self._id = next(eval_frame._next_isolate_recompiles_id)
-        self._callback = convert_frame.catch_errors_wrapper(_Converter(self._id), Hooks())
+        self._callback = CallbackKeepingDraws(_Converter(self._id), Hooks())
         # Compiled frames hang on code objects. With no graph break, they all hang on this one.
         scope = {"__name__": __name__, "__builtins__": builtins}
         self._entry = FunctionType(_call_forward.__code__.replace(), scope)

@@ -1,6 +1,7 @@
 """Python that Dynamo alone would imitate inexactly gives the original's results."""
 
 import copy
+import random
 
 import pytest
 import torch
@@ -76,6 +77,47 @@ def test_floats_from_a_size_that_varies(monkeypatch):
     folded = fastfx.fold_constants(module)
     for size in (4, 5, 7):
         assert_same(folded(torch.ones(size)), module(torch.ones(size)))
+
+
+@pytest.mark.parametrize(
+    ("unused", "error"),
+    [
+        (lambda x: 1 // (len(x) - 7), ZeroDivisionError),
+        (lambda x: (0 % (len(x) - 7)) * 0, ZeroDivisionError),
+        (lambda x: 1 << (6 - len(x)), ValueError),
+        (lambda x: range(0, 3, len(x) - 7), ValueError),
+        (lambda x: x[:4][torch.arange(len(x)) // 6 * 4], IndexError),
+    ],
+)
+def test_unused_work_on_a_size_that_varies_still_raises(unused, error, monkeypatch):
+    monkeypatch.setattr("fastfx.torch.dynamo.route._STATIC_COMPILATIONS", 1)
+    module = captured(lambda self, x: (unused(x), x + 1)[1])
+    folded = fastfx.fold_constants(module)
+    for size in (5, 6):
+        assert_same(folded(torch.ones(size)), module(torch.ones(size)))
+    assert folded.report.folded and not folded.report.left
+    with pytest.raises(error):
+        folded(torch.ones(7))
+
+
+def test_rounding_a_size_that_varies(monkeypatch):
+    monkeypatch.setattr("fastfx.torch.dynamo.route._STATIC_COMPILATIONS", 1)
+    folded = fastfx.fold_constants(captured(lambda self, x: round(len(x), -1)))
+    assert [folded(torch.ones(size)) for size in (4, 6, 17)] == [0, 10, 20]
+
+
+def test_pythons_random_gives_the_originals_sequence():
+    def drawing(self, x):
+        order = random.sample(range(4), 4)
+        random.shuffle(order)
+        return x[order] * random.random(), self.own.random(), type(random.Random().random())
+
+    module, histories = captured(drawing, own=random.Random()), []
+    for called in (module, fastfx.fold_constants(module)):
+        random.seed(0)
+        module.own.seed(1)
+        histories.append([(called(X), random.random()) for _ in range(3)])
+    assert_same(*histories)
 
 
 def test_objects_and_generators_are_finalized():

@@ -53,6 +53,18 @@ class Branching(Squared):
         return x + self.w.exp()[0]
 
 
+def test_the_report_says_that_a_method_has_bypassed_the_fold():
+    class Wrapper(Checked):
+        def generate(self, x):
+            return self.drop(x)
+
+    folded = fastfx.fold_constants(Wrapper())
+    folded.generate(X)
+    assert not folded.report.folded and "fold that submodule" in str(folded.report)
+    folded(X)
+    assert folded.report.folded and not folded.report.left
+
+
 def test_the_report_covers_the_graphs_that_have_run():
     module = Branching()
     folded = fastfx.fold_constants(module)
@@ -217,12 +229,24 @@ def test_other_threads_are_not_told_that_they_are_being_compiled():
     assert set(told) == {False}
 
 
-def test_a_compilation_does_not_repeat_the_draws_of_other_threads():
+@pytest.mark.parametrize("draw", [lambda: torch.rand(4).tolist(), random.random])
+def test_a_compilation_does_not_repeat_the_draws_of_other_threads(draw):
+    setstate, drawn = random.setstate, []
     with ThreadPoolExecutor(1) as pool:
-        drawn = []
-        draw = lambda _: drawn.append(pool.submit(torch.rand, 4).result().tolist())  # noqa: E731
-        fastfx.fold_constants(Checked(), skip=draw)(X)
-    assert drawn and torch.rand(4).tolist() not in drawn
+        fastfx.fold_constants(Checked(), skip=lambda _: drawn.append(pool.submit(draw).result()))(X)
+    assert drawn and draw() not in drawn
+    assert random.setstate is setstate
+
+
+def test_an_interrupted_compilation_leaves_pythons_random_working():
+    def interrupt(node):
+        if "example_value" in node.meta:
+            raise KeyboardInterrupt
+
+    setstate, folded = random.setstate, fastfx.fold_constants(Checked(), skip=interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        folded(X)
+    assert random.setstate is setstate
 
 
 def test_a_call_keeps_to_its_route_when_another_thread_enters_one():
