@@ -19,15 +19,12 @@ from torch.export.graph_signature import (
 from fastfx.errors import FastfxError
 from fastfx.passes.fold.names import unused_names
 from fastfx.torch.dialect.baked import BakedDialect
+from fastfx.torch.dialect.program_checks import assert_settings, with_guards
 from fastfx.torch.fx.checks import Setting
 from fastfx.torch.fx.frozen import CONSTANT_PREFIX
 
 WEIGHTS = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
 STATE_UPDATES = (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION)
-
-
-class _Unguarded(Exception):
-    """A constant depends on a setting that calls of the program would not check."""
 
 
 class ProgramDialect(BakedDialect):
@@ -86,21 +83,11 @@ class ProgramDialect(BakedDialect):
             return "a program can store only tensors"
         return None if _is_savable(value) else "torch.export.save would not write it faithfully"
 
-    def accept(self, settings: list[Setting]) -> list[Setting]:
-        program = self.program
-        if self.is_edge or not settings:
-            return []
-        if not (program.example_inputs and program.graph_signature.user_inputs):
-            raise _Unguarded(
-                f"it depends on {settings[0].source}, and PyTorch checks no guard of a program "
-                "that has no example_inputs: keep them"
-            )
-        return settings
-
-    def explain(self, error: Exception) -> str:
-        return str(error) if isinstance(error, _Unguarded) else super().explain(error)
+    def assumed_settings(self, plan: Any) -> list[Setting]:
+        return [] if self.is_edge else super().assumed_settings(plan)
 
     def add_checks(self, graph: Any, assumed: Sequence[Setting]) -> None:
+        assert_settings(graph, assumed)
         self.program._guards_code = with_guards(self.program, assumed)
 
     def unused_names(self, count: int) -> list[str]:
@@ -139,7 +126,7 @@ class ProgramDialect(BakedDialect):
             with graph.inserting_before(first_later):
                 node = graph.placeholder(f"c_{read.name}")
             self.program.constants[read.target] = value = self._new_constants.pop(read.target)
-            node.target, node.meta["val"] = node.name, example_of(value, read)
+            node.target, node.meta["val"] = node.name, retyped_example(value, read)
             specs[node] = InputSpec(
                 InputKind.CONSTANT_TENSOR, TensorArgument(node.name), read.target
             )
@@ -150,18 +137,15 @@ class ProgramDialect(BakedDialect):
         self.program.graph_signature.input_specs = [specs[node] for node in inputs]
 
 
-def with_guards(program: ExportedProgram, settings: Iterable[Setting]) -> list[str]:
-    """Return a program's guards, which `module()` checks, with one more for each setting."""
-    added = [f"{each.source} == {each.value!r}" for each in settings]
-    return list(dict.fromkeys([*program._guards_code, *added]))
-
-
 def example_of(value: Tensor, node: fx.Node) -> Tensor:
-    """Return a fake tensor like the constant that replaces a node. Autocast may have cast that."""
+    """Return a fake tensor like a constant, in the fake mode of the node that it replaces."""
+    return node.meta["val"].fake_mode.from_tensor(value, static_shapes=True)
+
+
+def retyped_example(value: Tensor, node: fx.Node) -> Tensor:
+    """Return the example of a node that a constant replaces, unless autocast has cast that."""
     example = node.meta["val"]
-    if example.dtype is value.dtype:
-        return example
-    return example.fake_mode.from_tensor(value, static_shapes=True)
+    return example if example.dtype is value.dtype else example_of(value, node)
 
 
 def _is_savable(value: Tensor) -> bool:

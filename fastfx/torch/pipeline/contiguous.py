@@ -13,6 +13,7 @@ from typing import Any
 from torch import Tensor, fx
 
 from fastfx.analysis.python_effects import words
+from fastfx.torch.dialect.program import example_of
 from fastfx.torch.dialect.tensors import obstacle, span_bytes
 from fastfx.torch.rules.operators import aten, name_of
 
@@ -53,7 +54,7 @@ def store_contiguously(
             stored[name] = _view_in_span({reads[each]: x for each, x in group.items()})
         elif value.untyped_storage() not in staying:
             stored[name] = value.detach().contiguous()
-            read.meta["val"] = _example(stored[name], read)
+            read.meta["val"] = example_of(stored[name], read)
         else:
             stored[name] = value.detach().permute(order).requires_grad_(value.requires_grad)
             inverse = [order.index(dim) for dim in range(len(order))]
@@ -113,15 +114,11 @@ def _view_in_span(group: dict[fx.Node, Tensor]) -> Tensor:
     return span
 
 
-def _example(value: Tensor, read: fx.Node) -> Tensor:
-    return read.meta["val"].fake_mode.from_tensor(value, static_shapes=True)
-
-
 def _read(old: fx.Node, value: Tensor) -> fx.Node:
     """Add a read of `value`, under the target of another. The caller makes it a placeholder."""
     with old.graph.inserting_before(old):
         node = old.graph.create_node("get_attr", old.target)
-    node.meta["val"] = _example(value, old)
+    node.meta["val"] = example_of(value, old)
     return node
 
 
