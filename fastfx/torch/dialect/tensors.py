@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import gc
-from types import FrameType, FunctionType, ModuleType
+import inspect
+import weakref
+from collections.abc import Iterable
+from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
 import torch
@@ -59,30 +62,55 @@ def tensors_in(value: Any) -> list[Tensor]:
 
 def reachable_tensors(start: Any) -> list[Tensor]:
     """Return the tensors that code outside PyTorch could get at from an object or a function."""
-    found, pending, seen = [], [start], {}
+    return [item for item in reachable(start) if isinstance(item, Tensor)]
+
+
+def reachable(start: Any) -> Iterable[Any]:
+    """Return the objects that code outside PyTorch could get at from an object or a function."""
+    pending, seen = [start], {}
     while pending:
         item = pending.pop()
         if type(item) not in SCALARS and id(item) not in seen:
             seen[id(item)] = item
-            if isinstance(item, Tensor):
-                found.append(item)
-            else:
-                pending += _references(item)
-    return found
+            pending += _references(item)
+    return seen.values()
 
 
 def _references(item: Any) -> list[Any]:
-    if isinstance(item, type | ModuleType | FrameType | fx.Graph | Graph):
+    if isinstance(item, Tensor | type | ModuleType | FrameType | fx.Graph | Graph):
         return []
+    if isinstance(item, weakref.ref):
+        return [item()]
     if isinstance(item, FunctionType):
         scope = item.__globals__
         is_torchs = package_of(scope.get("__name__")) == "torch"
-        named = [] if is_torchs else [scope.get(name) for name in item.__code__.co_names]
+        named = [] if is_torchs else [scope.get(name) for name in _names_in(item.__code__)]
         return [*named, item.__closure__, item.__defaults__, item.__kwdefaults__]
     if isinstance(item, nn.Module) and not isinstance(item, fx.GraphModule):
-        return [vars(item), getattr(type(item), "forward", None)]
+        return [vars(item), *_methods_of_a_call(item.__class__)]
     # The collector does not look into an instance's dict whose values are stored in the instance.
     return list(item.values()) if isinstance(item, dict) else gc.get_referents(item)
+
+
+def _names_in(code: CodeType) -> set[str]:
+    """Return the globals and attributes that some code names, also in its inner functions."""
+    inner = (_names_in(each) for each in code.co_consts if isinstance(each, CodeType))
+    return set(code.co_names).union(*inner)
+
+
+def _methods_of_a_call(kind: type) -> list[Any]:
+    """Return the members of a module's classes, outside PyTorch, that a call of it may name."""
+    own = [vars(base) for base in kind.__mro__ if package_of(base.__module__) != "torch"]
+    found, pending, seen = [getattr(kind, "forward", None)], {"forward", "__call__"}, set()
+    while own and pending:
+        seen.add(name := pending.pop())
+        for member in (members[name] for members in own if name in members):
+            found.append(member)
+            if isinstance(
+                function := inspect.unwrap(getattr(member, "fget", member)), FunctionType
+            ):
+                pending |= _names_in(function.__code__) - seen
+    return found
 
 
 def own_bytes(tensor: Tensor) -> int:

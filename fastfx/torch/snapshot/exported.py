@@ -20,11 +20,12 @@ from torch.utils import _pytree as pytree
 from fastfx.errors import FastfxError
 from fastfx.torch.dialect import settings
 from fastfx.torch.dialect.comparing import have_same_bits
-from fastfx.torch.dialect.copies import exact_copies
+from fastfx.torch.dialect.copies import exact_copies, is_plain
 from fastfx.torch.dialect.tensors import reachable_tensors, tensors_in
 from fastfx.torch.fx.building import graph_module
 from fastfx.torch.fx.checks import Setting, require_settings
 from fastfx.torch.fx.modules import is_valid_target, package_of
+from fastfx.torch.snapshot.fused import FusedCalls
 from fastfx.torch.snapshot.inputs import check_inputs
 from fastfx.torch.snapshot.rehearsal import keeping_generators, rehearse
 from fastfx.torch.snapshot.stand_in import stand_in
@@ -46,13 +47,14 @@ def export_module(model: nn.Module, examples: Any, dynamic_shapes: Any) -> fx.Gr
     """Export a module, and return a GraphModule whose first nodes check what export assumed."""
     if isinstance(model, fx.GraphModule):  # Export would run its graph, and not its hooks.
         model = caller_of(model)
-    examples = _without_repeats(examples)
+    examples, calls = _without_repeats(examples), FusedCalls(model)
+    attempt = functools.partial(_export_for_all_sizes, model, calls, examples, dynamic_shapes)
     # With gradients off, export would not see where the model turns them off.
     with _noting_layout_questions() as layout_questions, keeping_generators((model, examples)):
         with torch.inference_mode(False), torch.enable_grad():
-            program, answers = _export(model, examples, dynamic_shapes)
+            program, answers = _export(attempt, model)
         if any(getattr(torch, name)(*given) != was for (name, given), was in answers.items()):
-            program, answers = _export(model, examples, dynamic_shapes)
+            program, answers = _export(attempt, model)
 
     _rename_weights(program)
     unlifted = program.module(check_guards=False)
@@ -61,6 +63,7 @@ def export_module(model: nn.Module, examples: Any, dynamic_shapes: Any) -> fx.Gr
             f"this {type(model).__name__} cannot be frozen, because torch.export kept no values "
             "for one of its tensors: use fastfx.fold_constants"
         )
+    calls.restore(unlifted)
     graph = unlifted.graph
     for node in reversed(graph.find_nodes(op="placeholder")):
         if (first := next(iter(graph.nodes))) is not node:
@@ -75,7 +78,9 @@ def export_module(model: nn.Module, examples: Any, dynamic_shapes: Any) -> fx.Gr
     return module
 
 
-def _export(model: nn.Module, examples: Any, shapes: Any) -> tuple[ExportedProgram, _Answers]:
+def _export(
+    attempt: Callable[[], ExportedProgram], model: nn.Module
+) -> tuple[ExportedProgram, _Answers]:
     try:
         with (
             settings.unobserved(),
@@ -83,7 +88,7 @@ def _export(model: nn.Module, examples: Any, shapes: Any) -> tuple[ExportedProgr
             _recording_contiguous(),
             _noting_questions() as answers,
         ):
-            program = _export_for_all_sizes(model, examples, shapes)
+            program = attempt()
     except FastfxError:
         raise
     except Exception as error:
@@ -95,25 +100,36 @@ def _export(model: nn.Module, examples: Any, shapes: Any) -> tuple[ExportedProgr
     return program, answers
 
 
-def _export_for_all_sizes(model: nn.Module, examples: Any, shapes: Any) -> ExportedProgram:
+def _export_for_all_sizes(
+    model: nn.Module, calls: FusedCalls, examples: Any, shapes: Any
+) -> ExportedProgram:
     """Export, if possible without taking each dynamic size to be at least 2.
 
     Under that assumption a branch on `size == 1` leaves no guard, so all ones must be refused.
     """
-    export = functools.partial(_export_stand_in, model, examples, shapes)
+    export = functools.partial(_export_stand_in, model, calls, examples, shapes)
     if shapes is not None:
         with suppress(Exception), shape_config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
             return export()
     return export()
 
 
-def _export_stand_in(model: nn.Module, examples: Any, shapes: Any) -> ExportedProgram:
+def _export_stand_in(
+    model: nn.Module, calls: FusedCalls, examples: Any, shapes: Any
+) -> ExportedProgram:
     """Export a copy. A write to a tensor that export has not found is made, and also recorded."""
-    model = stand_in(model)
-    own = set(map(id, tensors_in(model)))
-    before = exact_copies([tensor for tensor in reachable_tensors(model) if id(tensor) not in own])
-    program = torch.export.export(model, *examples, dynamic_shapes=shapes, strict=False)
-    if not all(have_same_bits(x, before.get(id(x), x)) for x in tensors_in(program.constants)):
+    with stand_in(model) as copy:
+        own = set(map(id, tensors_in(copy)))
+        others = [x for x in reachable_tensors(copy) if id(x) not in own and is_plain(x)]
+        before = exact_copies(others)
+        try:
+            with calls.recording(copy):
+                program = torch.export.export(copy, *examples, dynamic_shapes=shapes, strict=False)
+        finally:
+            written = [x for x in others if not have_same_bits(x, before[id(x)])]
+            for tensor in written:
+                tensor.data.copy_(before[id(tensor)])
+    if not set(map(id, written)).isdisjoint(map(id, tensors_in(program.constants))):
         raise FastfxError(
             f"this {type(model).__name__} cannot be frozen, because torch.export would repeat its "
             "write to a tensor that is not a buffer: make it one, or use fastfx.fold_constants"

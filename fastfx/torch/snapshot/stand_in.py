@@ -1,31 +1,79 @@
-"""A copy of a model on which its code can run, without changing the model's Python state."""
+"""A model on which its code can run, without a lasting change to the model's Python state."""
 
 from __future__ import annotations
 
 import copy
+import operator
 from collections import deque
 from collections.abc import Iterator
+from contextlib import contextmanager
 from types import FunctionType, ModuleType
 from typing import Any
 
 from torch import Tensor, fx, nn
 
-from fastfx.torch.dialect.tensors import SCALARS, tensors_in
+from fastfx.torch.dialect.tensors import SCALARS, reachable, tensors_in
 from fastfx.torch.fx.modules import shallow_copy
 
+_CONTAINERS = (dict, list, set, deque)
 
-def stand_in(model: nn.Module, tensors: dict[int, Any] | None = None) -> nn.Module:
-    """Copy a model, but for its tensors: those stay, or give way to what `tensors` has by id."""
+
+@contextmanager
+def stand_in(model: nn.Module, tensors: dict[int, Any] | None = None) -> Iterator[nn.Module]:
+    """Give a copy of a model, but for its tensors: those stay, or give way to `tensors`, by id.
+
+    If the copy's code could reach the original, as a hook that is a closure over it does, the two
+    would each have half of the state. Then this gives the model itself, and restores it afterwards.
+    """
+    duplicate, originals = _copy(model, tensors or {})
+    if set(map(id, originals)).isdisjoint(map(id, reachable(duplicate))):
+        yield duplicate
+        return
+    held = [each if isinstance(each, _CONTAINERS) else vars(each) for each in originals]
+    saved = [(container, _contents(container)) for container in held]
+    try:
+        yield model
+    finally:
+        for container, contents in saved:
+            _refill(container, contents)
+
+
+def _copy(model: nn.Module, tensors: dict[int, Any]) -> tuple[nn.Module, list[Any]]:
+    """Return a copy, and the containers and objects with attributes that it has copies of."""
     copies = {id(module): shallow_copy(module) for module in model.modules()}
     shared = (*tensors_in(model), *_resources(model))
-    memo: dict[int, Any] = {id(each): each for each in shared} | (tensors or {}) | copies
+    memo: dict[int, Any] = {id(each): each for each in shared} | tensors | copies
     for each in copies.values():
         for name, value in vars(each).items():
             try:
                 vars(each)[name] = copy.deepcopy(value, memo)
             except Exception:  # Its own way of copying has failed.
                 memo[id(value)] = value
-    return copies[id(model)]
+    copied = [*model.modules(), *map(vars, model.modules()), *memo.get(id(memo), ())]
+    return copies[id(model)], list(filter(_has_state, copied))
+
+
+def _has_state(item: Any) -> bool:
+    has_attributes = isinstance(getattr(item, "__dict__", None), dict)
+    return isinstance(item, _CONTAINERS) or (has_attributes and not isinstance(item, Tensor))
+
+
+def _contents(container: Any) -> list[Any]:
+    """Return the items of a container, or a dict's keys and values by turns."""
+    if isinstance(container, dict):
+        return [each for pair in container.items() for each in pair]
+    return list(container)
+
+
+def _refill(container: Any, contents: list[Any]) -> None:
+    now = _contents(container)
+    if len(now) == len(contents) and all(map(operator.is_, now, contents)):
+        return
+    container.clear()
+    if isinstance(container, dict):
+        container.update(dict(zip(contents[::2], contents[1::2], strict=True)))
+    else:
+        (container.update if isinstance(container, set) else container.extend)(contents)
 
 
 def _resources(model: nn.Module) -> Iterator[Any]:

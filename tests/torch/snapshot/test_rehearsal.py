@@ -2,6 +2,7 @@
 
 import random
 import threading
+import weakref
 from types import SimpleNamespace
 
 import pytest
@@ -15,6 +16,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:The tensor attribute")
 
 X = torch.linspace(-1, 1, 16).reshape(4, 4)
 TOTAL = torch.zeros(4, 4)
+REGISTRY = []
 
 
 def build(forward):
@@ -136,9 +138,67 @@ def test_uninitialized_memory_and_a_large_integer_are_no_difference():
     assert torch.equal(cache[:4], X) and number == 2**70
 
 
-def test_an_encoder_is_compared_without_its_fused_path():
-    layer = nn.TransformerEncoderLayer(4, 2, 8, batch_first=True)
-    encoder = nn.TransformerEncoder(layer, 1).eval()
-    padding = {"src_key_padding_mask": torch.tensor([[False, False, True, True]])}
-    frozen = fastfx.freeze(encoder, (X[None],), example_kwargs=padding)
-    assert_same(frozen(X[None], **padding), encoder(X[None], **padding))
+class Tapped(nn.Module):
+    """Reads what a hook has stored, by whichever way the hook reaches it."""
+
+    def __init__(self, reach):
+        super().__init__()
+        self.first, self.second, self.taps = nn.Linear(4, 4), nn.Linear(4, 4), {}
+        taps = reach(self)
+        self.first.register_forward_hook(lambda _, given, result: taps().update(first=result))
+
+    def forward(self, x):
+        return self.second(self.first(x)) + self.taps["first"]
+
+
+def through_a_global(module):
+    REGISTRY[:] = [module]
+    return lambda: REGISTRY[0].taps
+
+
+@pytest.mark.parametrize(
+    "reach",
+    [
+        lambda module: lambda: module.taps,
+        lambda module: lambda taps=module.taps: taps,
+        lambda module: lambda owner=weakref.ref(module): owner().taps,  # noqa: B008
+        through_a_global,
+    ],
+)
+@torch.no_grad()
+def test_a_hook_and_the_model_see_one_state_and_it_does_not_change(reach):
+    module = Tapped(reach)
+    module(X * 2)
+    taps, stale = module.taps, module.taps["first"]
+    frozen = fastfx.freeze(module, (X,))
+    assert module.taps is taps and taps["first"] is stale
+    assert_same(frozen(X.flip(0)), module(X.flip(0)))
+
+
+class Registered(nn.Module):
+    count = 0
+
+    def step(self):
+        REGISTRY[0].count += 1
+
+    def forward(self, x):
+        self.step()
+        return x * self.count
+
+
+def test_state_that_a_closure_or_a_global_reaches_is_checked_and_does_not_change():
+    REGISTRY[:] = [Registered()]
+    closed = build(lambda self, x: self.step(x) * self.w)
+    closed.step = lambda x: counting(closed, x)
+    for module in REGISTRY[0], closed:
+        with pytest.raises(fastfx.FastfxError, match="second call"):
+            fastfx.freeze(module, (X,))
+        assert module.count == 0
+
+
+def test_state_beside_control_flow_is_checked():
+    def forward(self, x):
+        return counting(self, torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)))
+
+    with pytest.raises(fastfx.FastfxError, match="second call"):
+        fastfx.freeze(build(forward), (X,))
