@@ -30,5 +30,7 @@ def freeze(
     options = FoldOptions(skip, pure, size_limit, **rewriting)
     if isinstance(model, ExportedProgram):
         return freeze_program(model, options, copy_weights=True)
-    module = capture_for_freezing(unfolded(model), example_inputs, example_kwargs, dynamic_shapes)
+    module = capture_for_freezing(
+        unfolded(model), example_inputs, example_kwargs, dynamic_shapes, exact=options.keeps_bits
+    )
     return freeze_graph(module.graph, module, options, model=module)

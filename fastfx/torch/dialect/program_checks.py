@@ -46,14 +46,14 @@ def assert_settings(graph: fx.Graph, settings: Sequence[Setting]) -> None:
 
 
 def _checks_of(settings: Sequence[Setting]) -> Iterator[_Check]:
-    values = {(each.getter, *each.args): each.value for each in settings}
+    values: dict[Any, Any] = {(each.getter, *each.args): each.value for each in settings}
     if default := values.get((torch.get_default_dtype,)):
         yield _Check(default)
     for device in sorted({device for each in settings for device in each.args}):
         is_enabled = values.get((torch.is_autocast_enabled, device))
         lower = values.get((torch.get_autocast_dtype, device))
         if is_enabled is not None:
-            yield _Check(lower if is_enabled else torch.float32, torch.float32, device)
+            yield _Check(lower if lower and is_enabled else torch.float32, torch.float32, device)
         if lower and not is_enabled:
             yield _Check(lower, lower, device)
 

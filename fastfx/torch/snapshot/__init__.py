@@ -20,8 +20,12 @@ def capture_for_freezing(
     example_inputs: Sequence[Any] | Mapping[str, Any] | None = None,
     example_kwargs: Mapping[str, Any] | None = None,
     dynamic_shapes: Any = None,
+    *,
+    exact: bool = True,
 ) -> Any:
     """Return a GraphModule that shares a module's weights. Graphs and programs come back as is.
+
+    Unless `exact`, it may round differently.
 
     Raises:
         FastfxError: The module needs example inputs, or `torch.export` refuses or changes it.
@@ -34,7 +38,8 @@ def capture_for_freezing(
     if has_examples and isinstance(model, nn.Module):
         from fastfx.torch.snapshot.exported import export_module  # It loads sympy.
 
-        return export_module(model, _as_call(example_inputs, example_kwargs), dynamic_shapes)
+        examples = _as_call(example_inputs, example_kwargs)
+        return export_module(model, examples, dynamic_shapes, exact=exact)
     try:
         if isinstance(model, GRAPH_MODULES):
             raise Untraceable("calling it runs more than its graph")

@@ -43,7 +43,9 @@ _QUESTIONS = (
 _Answers = dict[tuple[str, tuple[Any, ...]], Any]
 
 
-def export_module(model: nn.Module, examples: Any, dynamic_shapes: Any) -> fx.GraphModule:
+def export_module(
+    model: nn.Module, examples: Any, dynamic_shapes: Any, *, exact: bool
+) -> fx.GraphModule:
     """Export a module, and return a GraphModule whose first nodes check what export assumed."""
     if isinstance(model, fx.GraphModule):  # Export would run its graph, and not its hooks.
         model = caller_of(model)
@@ -74,7 +76,7 @@ def export_module(model: nn.Module, examples: Any, dynamic_shapes: Any) -> fx.Gr
     require_settings(graph, asked)
     module = graph_module(unlifted, graph, type(model).__name__)
     module.training = model.training
-    rehearse(model, module, examples)
+    rehearse(model, module, examples, exact=exact)
     return module
 
 

@@ -156,6 +156,9 @@ def _as_stock(module: nn.Module) -> nn.Module:
     vars(stock).update({name: value for name, value in vars(module).items() if name in own})
     for name in "_parameters", "_buffers", "_modules":
         vars(stock)[name] = {key: x for key, x in vars(stock)[name].items() if key in own}
+    # Export records the module's own hooks. Only a layer chooses its path by them.
+    if kind is not nn.TransformerEncoderLayer:
+        vars(stock).update({name: x for name, x in vars(nn.Module()).items() if "hook" in name})
     return stock
 
 

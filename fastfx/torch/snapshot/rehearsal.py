@@ -15,6 +15,7 @@ from torch import Tensor, fx, nn
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from fastfx.errors import FastfxError
 from fastfx.torch.dialect import settings
 from fastfx.torch.dialect.comparing import rounding_difference
 from fastfx.torch.dialect.copies import exact_copies, is_plain
@@ -22,11 +23,15 @@ from fastfx.torch.dialect.tensors import obstacle, reachable_tensors, tensors_in
 from fastfx.torch.snapshot.stand_in import stand_in
 
 _CALLS = ("first", "second")
-_FAILURE = (
-    "this {} cannot be frozen, because torch.export leaves out something that it does, such as "
-    "keeping state outside its buffers, drawing from `random`, setting a seed or taking the fast "
-    "path of torch.backends.mha: use fastfx.fold_constants. In the {} call on the examples, "
-    "output {}"
+_FUSED = ("_native_multi_head_attention", "_transformer_encoder_layer_fwd")
+_LEAVES_OUT = "this {} cannot be frozen, because torch.export leaves out "
+_KEEPS_STATE = _LEAVES_OUT + (
+    "something that it does, such as keeping state outside its buffers, drawing from `random` or "
+    "setting a seed: use fastfx.fold_constants"
+)
+_FUSES = _LEAVES_OUT + (
+    "the fused path of a transformer module that has parametrizations or parts of your own: call "
+    "torch.backends.mha.set_fastpath_enabled(False) first, or use fastfx.fold_constants"
 )
 
 
@@ -34,13 +39,18 @@ class _OnCopies(TorchDispatchMode):
     """Runs each operator on the copies of its operands, and zeroes uninitialized memory.
 
     Code that reaches a tensor through a global or a closure thus uses the same copy as the rest.
+
+    Attributes:
+        outputs: Those of each call that has run.
+        fused: How often a transformer module has taken its fused path.
     """
 
     supports_higher_order_operators = True
 
     def __init__(self, copies: dict[int, Tensor]) -> None:
         super().__init__()
-        self._copies = copies
+        self._copies, self.fused = copies, 0
+        self.outputs: list[list[Any]] = []
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -49,46 +59,50 @@ class _OnCopies(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         args, kwargs = pytree.tree_map(lambda x: self._copies.get(id(x), x), (args, kwargs or {}))
         result = func(*args, **kwargs)
+        self.fused += func.__name__.startswith(_FUSED)
         if func.namespace == "aten" and "empty" in func.__name__ and is_plain(result):
             result.untyped_storage().fill_(0)
         return result
 
 
-def rehearse(model: nn.Module, captured: fx.GraphModule, examples: Any) -> None:
+def rehearse(model: nn.Module, captured: fx.GraphModule, examples: Any, *, exact: bool) -> None:
     """Raise FastfxError if two calls of a graph give other results than the model's would.
 
     Both run on copies of the weights, one after the other. If a call raises, no result is silently
-    wrong.
+    wrong. With `exact`, they must also take the same fused paths, which round differently.
     """
     tensors = reachable_tensors([model, tensors_in(captured)])
     asks = captured.graph.find_nodes(op="call_function", target=torch.is_grad_enabled)
     with settings.unobserved(), torch.set_grad_enabled(bool(asks) and torch.is_grad_enabled()):
-        results = _run_on_copies(captured, tensors, examples)
-        expected = _run_on_copies(model, tensors, examples) if results else []
-    for call, got, want in zip(_CALLS, results, expected, strict=False):
+        graph, original = (_run_on_copies(each, tensors, examples) for each in (captured, model))
+    is_unfused = original.fused > graph.fused and len(original.outputs) == len(graph.outputs)
+    cause = (_FUSES if is_unfused else _KEEPS_STATE).format(type(model).__name__)
+    if exact and is_unfused:
+        raise FastfxError(cause)
+    for call, got, want in zip(_CALLS, graph.outputs, original.outputs, strict=False):
         for index, pair in enumerate(zip(got, want, strict=False)):
-            rounding_difference(_FAILURE.format(type(model).__name__, call, index), *pair)
+            rounding_difference(
+                f"{cause}. In the {call} call on the examples, output {index}", *pair
+            )
 
 
-def _run_on_copies(module: nn.Module, tensors: list[Tensor], examples: Any) -> list[list[Any]]:
-    """Return the outputs of each call."""
+def _run_on_copies(module: nn.Module, tensors: list[Tensor], examples: Any) -> _OnCopies:
     copies = exact_copies(tensors)
     for tensor in tensors:
         if id(tensor) not in copies:
             with suppress(Exception), torch.inference_mode(False):
                 copies[id(tensor)] = copy.deepcopy(tensor)
-    found: list[list[Any]] = []
     with (
         stand_in(module, copies) as module,
         keeping_generators((tensors, examples)),
-        _OnCopies(copies),
+        _OnCopies(copies) as run,
         suppress(Exception),
     ):
         for _ in _CALLS:
             args, kwargs = _copied(examples)
             outputs = pytree.tree_leaves(_copied(module(*args, **kwargs)))
-            found.append([output for output in outputs if _is_comparable(output)])
-    return found
+            run.outputs.append([output for output in outputs if _is_comparable(output)])
+    return run
 
 
 def _is_comparable(value: Any) -> bool:

@@ -35,6 +35,12 @@ def encoder(kind=nn.TransformerEncoderLayer, **options):
     return nn.TransformerEncoder(layer(kind), 2, **options)
 
 
+def hooked():
+    part = layer()
+    part.self_attn.register_forward_hook(lambda _, given, result: (result[0] * 2, None))
+    return part
+
+
 def encoding(self, x, padding):
     return self.part(x @ self.w.exp(), src_key_padding_mask=padding) + 1
 
@@ -60,6 +66,7 @@ CASES = {
     "layer": (encoding, layer),
     "subclass": (encoding, lambda: layer(Scaled)),
     "own layers": (encoding, lambda: encoder(Scaled, enable_nested_tensor=False)),
+    "hook": (encoding, hooked),
     "region": (in_a_region, encoder),
     "attention": (attending, lambda: nn.MultiheadAttention(16, 2, batch_first=True)),
     "transformer": (translating, lambda: nn.Transformer(16, 2, 1, 1, 32, batch_first=True)),
@@ -117,11 +124,50 @@ def with_another_setting(self, x, padding):
     return y
 
 
-@pytest.mark.parametrize("forward", [with_other_weights, with_another_setting])
-def test_a_module_that_the_code_changes_is_recorded_as_it_then_is(forward):
-    module = build(forward, layer)
-    frozen = fastfx.freeze(module, (X, PADDING))
-    assert_same(frozen(X, PADDING), module(X, PADDING))
+class Doubled(nn.Linear):
+    def forward(self, x):
+        return super().forward(x) * 2
+
+
+def with_own_part():
+    part = layer()
+    part.linear1 = Doubled(16, 32)
+    return part
+
+
+def parametrized():
+    return parametrizations.weight_norm(CASES["attention"][1](), "in_proj_weight")
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        (with_other_weights, layer),
+        (with_another_setting, layer),
+        (encoding, with_own_part),
+        (attending, parametrized),
+    ],
+)
+def test_a_module_that_cannot_stay_a_call_needs_its_fused_path_off(case):
+    module = build(*case)
+    with pytest.raises(fastfx.FastfxError, match=r"set_fastpath_enabled\(False\)"):
+        fastfx.freeze(module, (X, PADDING))
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        frozen = saved_and_loaded(fastfx.freeze(module, (X, PADDING)))
+        assert_same_in_each_grad_mode(frozen, module, X, PADDING)
+    finally:
+        torch.backends.mha.set_fastpath_enabled(True)
+
+
+@torch.no_grad()
+def test_simplify_takes_such_a_module_if_only_the_rounding_differs():
+    module = build(attending, parametrized)
+    torch.testing.assert_close(
+        fastfx.simplify(module, (X, PADDING))(X, PADDING), module(X, PADDING)
+    )
+    with pytest.raises(fastfx.FastfxError, match=r"fused path .* output 0 differs"):
+        fastfx.simplify(build(encoding, with_own_part), (X, PADDING))
 
 
 def test_an_encoder_whose_zeros_would_be_lost_is_refused():
@@ -129,30 +175,6 @@ def test_an_encoder_whose_zeros_would_be_lost_is_refused():
     with pytest.raises(fastfx.FastfxError, match="enable_nested_tensor=False"):
         fastfx.freeze(module, (X, torch.zeros_like(PADDING)))
     assert_same_in_each_grad_mode(fastfx.freeze(module, (X, None)), module, X, None)
-
-
-def test_a_part_that_the_fused_path_passes_over_is_refused():
-    class Doubled(nn.Linear):
-        def forward(self, x):
-            return super().forward(x) * 2
-
-    module = build(encoding, layer)
-    module.part.linear1 = Doubled(16, 32)
-    with pytest.raises(fastfx.FastfxError, match="output 0 differs"):
-        fastfx.freeze(module, (X, PADDING))
-    torch.backends.mha.set_fastpath_enabled(False)
-    try:
-        assert_same_in_each_grad_mode(fastfx.freeze(module, (X, PADDING)), module, X, PADDING)
-    finally:
-        torch.backends.mha.set_fastpath_enabled(True)
-
-
-def test_a_parametrized_weight_still_folds():
-    module = build(attending, CASES["attention"][1])
-    parametrizations.weight_norm(module.part, "in_proj_weight")
-    frozen = saved_and_loaded(fastfx.freeze(module, (X, PADDING)))
-    assert not any("original" in name for name in frozen.state_dict())
-    assert_same(frozen(X, PADDING), module(X, PADDING))
 
 
 def test_state_beside_a_nested_tensor_is_checked():
