@@ -6,7 +6,7 @@ import enum
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import Any, Final
+from typing import Any, Final, Protocol
 
 # Arguments of a call, by position or keyword: `(0, "input")`. For a method, 0 is the receiver.
 # One that a call does not pass is ignored, and a list stands for all the nodes inside it.
@@ -65,6 +65,32 @@ CHECK: Final = Effect(checks=True)
 UNKNOWN: Final = Effect(unknown=True)
 
 
+class Gradient(enum.Enum):
+    """When a node's result requires gradients."""
+
+    NONE = enum.auto()  # Never, like a size or a comparison.
+    FROM_FIRST = enum.auto()  # If its first argument does.
+    FROM_ANY = enum.auto()  # If any argument does.
+    OWN = enum.auto()  # Whatever its arguments are, like a trainable weight.
+
+
+class GradientRules(Protocol):
+    """Where gradients start and stop, in a framework that records them."""
+
+    def gradient(self, node: Any) -> Gradient:
+        """Say when a node's result requires gradients. That of an unknown call always may.
+
+        A function or method is asked about only if a gradient reaches it, if it is given keyword
+        arguments, or if it `may_start` one.
+        """
+
+    def may_start(self, target: Any) -> bool:
+        """Tell whether a function or method may have a gradient of its own. Asked once a target."""
+
+    def has_trainable_literal(self, node: Any) -> bool:
+        """Tell whether an argument that is not a node requires gradients."""
+
+
 class Dialect:
     """A framework's answers about the nodes of one graph. The defaults assume the worst.
 
@@ -101,6 +127,10 @@ class Dialect:
     def pinned_nodes(self) -> Iterable[Any]:
         """Return the nodes that something outside the graph refers to, and that must stay."""
         return ()
+
+    def gradient_rules(self, graph: Any) -> GradientRules | None:
+        """Return how to find the nodes that a backward pass runs through, if those must stay."""
+        return None
 
     def needs_distinct_inputs(self, target: Any) -> bool:
         """Tell whether the inputs of a function or a module must not come to share memory."""

@@ -5,13 +5,14 @@ from cpython.exc cimport PyErr_CheckSignals
 
 from fastfx.ir.flow cimport Flow, prefetch_arguments
 from fastfx.ir.ints cimport Ints
-from fastfx.ir.layout cimport CALL_FUNCTION, CALL_MODULE, OUTPUT
+from fastfx.ir.layout cimport CALL_FUNCTION, CALL_MODULE, GET_ATTR, OUTPUT
 from fastfx.analysis.comparison cimport Numbers, hash_arguments, same_arguments
 from fastfx.passes.edits cimport erase_nodes, replace_inputs
 from fastfx.analysis.effects cimport IMPURE, JOINS, SETS_MODE, UNKNOWN, WRITES, Effects
 from fastfx.analysis.aliases cimport (
     ESCAPES, HAS_MUTABLE_LITERAL, OF_SOURCE, AliasSets, group_of, is_written, state_of,
 )
+from fastfx.analysis.gradients cimport requiring_gradients
 
 from operator import getitem, is_
 
@@ -23,10 +24,14 @@ def eliminate_common_subexpressions(subject, *, pure=(), dialect=None):
 
     Nodes are not merged across a write to what they read, a change of mode or an unknown call,
     nor if either result is written, nor if the caller gets both, or in PyTorch either, nor if both
-    are operands of control flow. `pure` lists targets that the user vouches for.
+    are operands of control flow. Nor are those whose results require gradients, by a weight or by
+    the example of an input. `pure` lists targets that the user vouches for.
     """
     work = Subject(subject, dialect, pure)
     cdef Numbering numbering = Numbering(AliasSets(Effects(work.graph, work.dialect, pure)))
+    rules = work.dialect.gradient_rules(work.graph) if numbering.repeats else None
+    if rules is not None:
+        numbering.keep_apart(requiring_gradients(numbering.storage, rules))
     if numbering.repeats:
         with work.editing():
             merge(numbering.flow, numbering.originals)
@@ -71,6 +76,20 @@ cdef class Numbering:
                 or tracks_gradients and self.returned.at[i]
             ):
                 self.number(i)
+
+    cdef void keep_apart(self, Ints requires_gradients) noexcept:
+        """Keep the repeats that are steps of the backward pass. Reading a weight is not one.
+
+        They have been numbered alike, so their sizes and comparisons still merge.
+        """
+        cdef Py_ssize_t i, earlier
+        for i in range(self.flow.size):
+            earlier = self.originals.at[i]
+            if earlier == i or self.flow.ops[i] == GET_ATTR:
+                continue
+            if requires_gradients.at[i] or requires_gradients.at[earlier]:
+                self.originals.at[i] = i
+                self.repeats -= 1
 
     cdef int note_effects(self, Py_ssize_t i) except -1:
         cdef AliasSets storage = self.storage

@@ -118,7 +118,7 @@ def is_program(subject: Any) -> bool:
 
 
 def uses_torch(graph: Any, root: Any) -> bool:
-    """Tell whether a graph is torch's own, or calls or reads anything of torch's."""
+    """Tell whether a graph is torch's own, or calls, reads or takes anything of torch's."""
     torch = sys.modules.get("torch")
     if torch is None:
         return False
@@ -128,5 +128,7 @@ def uses_torch(graph: Any, root: Any) -> bool:
     if any(isinstance(value, torch.Tensor | torch.nn.Module) for value in values):
         return True
     targets = {id(node.target): node.target for node in graph.nodes}
-    packages = (str(getattr(target, "__module__", "")) for target in targets.values())
+    inputs = graph.find_nodes(op="placeholder")
+    examples = [type(example) for node in inputs for example in node.meta.values()]
+    packages = (str(getattr(each, "__module__", "")) for each in (*targets.values(), *examples))
     return any(package.partition(".")[0] == "torch" for package in packages)

@@ -33,7 +33,7 @@ class Layers(nn.Module):
 
 
 def test_modules_methods_and_out_keep_their_effects():
-    module = fx.symbolic_trace(Layers())
+    module = fx.symbolic_trace(Layers().requires_grad_(False))
     assert passes.eliminate_dead_code(module)
     assert calls(module)[:6] == ["norm", "drop", "relu", "add_", "add", "dropout"]
     assert passes.eliminate_common_subexpressions(module)

@@ -18,7 +18,7 @@ from torch.export import ExportedProgram
 from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.fx.graph_module import _loader
 
-from fastfx.analysis.dialect import ALL, PURE, UNKNOWN, Dialect, Effect, Mode
+from fastfx.analysis.dialect import ALL, PURE, UNKNOWN, Dialect, Effect, GradientRules, Mode
 from fastfx.analysis.python_effects import words
 from fastfx.analysis.summary import summarize
 from fastfx.errors import FastfxError
@@ -32,6 +32,7 @@ from fastfx.torch.dialect.effects.modules import is_intercepted, stock_effect
 from fastfx.torch.dialect.effects.receivers import Receivers
 from fastfx.torch.dialect.effects.specs import EffectSpec, effect_of, union
 from fastfx.torch.dialect.estimates import estimate
+from fastfx.torch.dialect.gradients import DynamoGradients, TorchGradients, is_being_compiled
 from fastfx.torch.dialect.memory import MemoryMap
 from fastfx.torch.dialect.settings import computing_constants, region_effect
 from fastfx.torch.fx.forward import PendingForward
@@ -56,11 +57,13 @@ _HIGHER_ORDER = words("""cond while_loop map_impl scan associative_scan wrap wra
 class TorchDialect(Dialect):
     """The dialect of a graph whose attributes and modules are found on `root`.
 
-    Folds are baked in: a weight that requires gradients is left alone unless `trainable` is set.
+    Unless `trainable` is set, work on a weight that requires gradients is not folded or merged.
     `lifted` gives the weights of a graph that takes them as placeholders.
     """
 
     tracks_gradients = True
+    #: The `ExportedProgram` that the graph belongs to, if any.
+    program: Any = None
 
     def __init__(
         self, root: Any = None, *, trainable: bool = False, lifted: Mapping[Any, Any] | None = None
@@ -118,6 +121,11 @@ class TorchDialect(Dialect):
             elif isinstance(target, OpOverloadPacket):
                 targets += [getattr(target, name) for name in target.overloads()]
         return list({id(target): target for target in targets}.values())
+
+    def gradient_rules(self, graph: Any) -> GradientRules | None:
+        if self.trainable:
+            return None
+        return DynamoGradients(self) if is_being_compiled(graph) else TorchGradients(self)
 
     def is_array(self, node: Any) -> bool:
         example = node.meta.get("example_value", node.meta.get("val"))
@@ -254,6 +262,9 @@ class TorchDialect(Dialect):
             holder = _holder(owner, name)
             self._attributes[target] = COMPUTED if holder is None else self.read(holder, name)
         return self._attributes[target]
+
+    def is_computed(self, target: str) -> bool:
+        return self.attribute(target) is COMPUTED
 
     def read(self, holder: dict[str, Any], name: str) -> Any:
         return holder[name]

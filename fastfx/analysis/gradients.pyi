@@ -1,0 +1,3 @@
+"""Only Cython code uses this module."""
+
+__pyx_capi__: dict[str, object]
