@@ -115,3 +115,11 @@ def test_repeated_sizes_and_arithmetic_on_inputs_are_merged():
     module = fx.symbolic_trace(lambda x, y: (x + y) * x.size(0) * (x + y) * x.size(0))
     assert passes.eliminate_common_subexpressions(module)
     assert calls(module) == ["add", "size", "mul", "mul", "mul"]
+
+
+@pytest.mark.parametrize("use", [operator.pow, "__mul__"])
+def test_a_number_is_not_inlined_where_torchs_code_would_misread_it(use):
+    graph = graph_of(lambda b, x: b(use, b(operator.sub, 1, b(operator.add, 1, 2)), x), fx.Graph)
+    expected = fx.GraphModule({}, copy.deepcopy(graph))(2)
+    assert passes.fold_constants(graph) and "add" not in calls(graph)
+    assert fx.GraphModule({}, graph)(2) == expected

@@ -21,7 +21,7 @@ from fastfx.analysis.aliases cimport (
     ESCAPES, HAS_MUTABLE_LITERAL, IS_SOURCE, AliasSets, group_of, is_written, state_of,
 )
 
-from operator import getitem
+from operator import getitem, pow as power
 
 from fastfx.analysis.dialect import Dialect
 
@@ -240,7 +240,7 @@ cdef class Propagation:
             if not is_frozen(self.effects, value):
                 self.states.at[i] |= UNSTORABLE
                 self.reasons[i] = "the caller gets it, and may change it"
-        if self.literals_only and not is_literal(value):
+        if self.literals_only and (not is_literal(value) or needs_name(self.flow.nodes[i], value)):
             self.states.at[i] |= UNSTORABLE
             self.reasons[i] = "the graph has no module to hold it"
         self.values[i] = value
@@ -394,6 +394,17 @@ cdef bint is_literal(value) except -1:
     if type(value) is tuple:
         return all([type(item) is not tuple and is_literal(item) for item in value])
     return is_scalar(value) and value == value
+
+
+cdef bint needs_name(node, value) except -1:
+    """Whether a use would misread a number, as in torch.fx's `-2 ** x` and `2.bit_length()`."""
+    if not isinstance(value, (int, float, complex)):
+        return False
+    for user in node.users:
+        if user.args and user.args[0] is node:
+            if user.op == "call_method" or user.target is getattr or user.target is power:
+                return True
+    return False
 
 
 cdef Py_ssize_t byte_count(size) except -1:
