@@ -1,4 +1,4 @@
-"""Common subexpression elimination leaves the autograd graph as it is."""
+"""Subexpression elimination and the fold pass leave the autograd graph as it is."""
 
 import operator
 import random
@@ -309,3 +309,28 @@ def test_random_programs_keep_their_backward_pass(form, seeds):
         merged += merge(subject)
         assert (outcome(subject), backward_steps(runnable(subject)(X)[0])) == expected, seed
     assert merged > seeds / 2
+
+
+@pytest.mark.parametrize("holder", ["function", "module"])
+def test_a_pure_call_that_holds_a_trainable_weight_is_not_folded(holder):
+    layer, graph = Model(lambda m, x: x * m.w), fastfx.Graph()
+    op, target = (
+        ("call_module", "layer") if holder == "module" else ("call_function", layer.forward)
+    )
+    value = graph.create_node(op, target, (graph.get_attr("c"),))
+    graph.output(graph.call_function(torch.add, (graph.placeholder("x"), value)))
+    module = fastfx.GraphModule({"c": X, "layer": layer}, graph)
+    assert not fastfx.passes.fold_constants(module, pure=[target]) and module(X).requires_grad
+    layer.requires_grad_(False)
+    assert fastfx.passes.fold_constants(module, pure=[target])
+
+
+def test_a_constant_that_is_made_to_require_gradients_still_does():
+    def build(b, x):
+        return b(torch.add, x, b(torch.sin, b("requires_grad_", b(torch.exp, b.c))))
+
+    module = fx.GraphModule({"c": X}, graph_of(build, fx.Graph))
+    assert fastfx.freeze(module)(X).requires_grad
+    assert fastfx.fold_constants(module)(X).requires_grad
+    fastfx.passes.fold_constants(module)
+    assert module(X).requires_grad

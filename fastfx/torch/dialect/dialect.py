@@ -32,7 +32,12 @@ from fastfx.torch.dialect.effects.modules import is_intercepted, stock_effect
 from fastfx.torch.dialect.effects.receivers import Receivers
 from fastfx.torch.dialect.effects.specs import EffectSpec, effect_of, union
 from fastfx.torch.dialect.estimates import estimate
-from fastfx.torch.dialect.gradients import DynamoGradients, TorchGradients, is_being_compiled
+from fastfx.torch.dialect.gradients import (
+    DynamoGradients,
+    TorchGradients,
+    is_being_compiled,
+    reaches_trainable,
+)
 from fastfx.torch.dialect.memory import MemoryMap
 from fastfx.torch.dialect.settings import computing_constants, region_effect
 from fastfx.torch.fx.forward import PendingForward
@@ -41,6 +46,7 @@ from fastfx.torch.fx.recompile import refresh
 
 COMPUTED: Final[Any] = object()
 
+_IS_TRAINABLE = "it reads a weight that requires gradients"
 _HAS_NO_ROOT = Effect(unfoldable="the graph has no module to read it from")
 # A parametrized weight, for one, may be the result of dropout.
 _IS_COMPUTED = Effect(random=True, unfoldable="it is missing, or computed each time it is read")
@@ -147,7 +153,7 @@ class TorchDialect(Dialect):
     def obstacle(self, tensor: Tensor) -> str | None:
         """Say why a tensor cannot be the source of a fold, or return None if it can."""
         if tensor.requires_grad and not self.trainable:
-            return "it reads a weight that requires gradients"
+            return _IS_TRAINABLE
         if self._hidden_writes and not self._hidden_writes.isdisjoint(self._memory.keys(tensor)):
             return "a hook or function that is not known to be pure can reach it"
         return tensors.obstacle(tensor)
@@ -177,8 +183,11 @@ class TorchDialect(Dialect):
         return any(isinstance(part, (nn.MultiheadAttention, *GRAPH_MODULES)) for part in parts)
 
     def _noting_unknown(self, effect: Effect, target: Any, code: Any) -> Effect:
-        if effect.unknown:
-            self._unknown_code.append((target, code))
+        if not effect.unknown:
+            return effect
+        self._unknown_code.append((target, code))
+        if not self.trainable and target in self.pure and reaches_trainable(code):
+            return Effect(aliases=ALL, writes=("out",), unfoldable=_IS_TRAINABLE)
         return effect
 
     def _attribute_effect(self, value: Any) -> Effect | None:

@@ -83,7 +83,7 @@ class TorchGradients(GradientRules):
     def has_trainable_literal(self, node: Any) -> bool:
         leaves: list[Any] = []
         map_aggregate((node.args, node.kwargs), leaves.append)
-        return _reaches_trainable([leaf for leaf in leaves if not isinstance(leaf, fx.Node | Node)])
+        return reaches_trainable([leaf for leaf in leaves if not isinstance(leaf, fx.Node | Node)])
 
     def _describe(self, target: Any) -> tuple[Any, str, bool]:
         """Return a function or method, its name if it is PyTorch's, and if it starts gradients."""
@@ -91,13 +91,13 @@ class TorchGradients(GradientRules):
             name = _known_name(target)
             # A function that the user declares pure may close over a weight.
             is_foreign = not name and not isinstance(dispatcher_operator(target), _OPERATORS)
-            starts = name == "requires_grad_" or (is_foreign and _reaches_trainable(target))
+            starts = name == "requires_grad_" or (is_foreign and reaches_trainable(target))
             known = self._targets[id(target)] = target, name, starts
         return known
 
     def _is_trainable_input(self, node: Any) -> bool:
         if node in (self._dialect.lifted or ()):
-            return _reaches_trainable(self._dialect.source(node))
+            return reaches_trainable(self._dialect.source(node))
         examples = [node.args, *map(node.meta.get, _EXAMPLES)]
         return node.name in self._inputs or _requires_gradients(examples)
 
@@ -107,12 +107,12 @@ class TorchGradients(GradientRules):
             dialect = self._dialect
             value = dialect.attribute(target)
             if dialect.is_computed(target):
-                found = dialect.root is None or _reaches_trainable(dialect.root)
+                found = dialect.root is None or reaches_trainable(dialect.root)
             elif isinstance(value, fx.GraphModule | GraphModule):
                 is_vouched_for = target in dialect.pure  # It may do more than its graph shows.
-                found = self._starts_inside(value) or (is_vouched_for and _reaches_trainable(value))
+                found = self._starts_inside(value) or (is_vouched_for and reaches_trainable(value))
             else:
-                found = _reaches_trainable(value)
+                found = reaches_trainable(value)
             self._sources[target] = found
         return self._sources[target]
 
@@ -185,7 +185,7 @@ def _known_name(target: Any) -> str:
 def _inputs_requiring_gradients(program: ExportedProgram) -> set[str]:
     """Return the names of the inputs that require gradients in a program's `example_inputs`."""
     examples = program.example_inputs
-    if not _reaches_trainable(examples):
+    if not reaches_trainable(examples):
         return set()
     specs = program.graph_signature.input_specs
     names = [spec.arg.name for spec in specs if spec.kind is InputKind.USER_INPUT]
@@ -196,7 +196,8 @@ def _inputs_requiring_gradients(program: ExportedProgram) -> set[str]:
         return set(names)
 
 
-def _reaches_trainable(value: Any) -> bool:
+def reaches_trainable(value: Any) -> bool:
+    """Tell whether a tensor, or any that an object or a function can get at, requires gradients."""
     if isinstance(value, Tensor):
         return value.requires_grad
     return any(tensor.requires_grad for tensor in reachable_tensors(value))

@@ -13,6 +13,7 @@ from fastfx.analysis.dialect import ALL, CHECK, UNKNOWN, Effect
 from fastfx.analysis.python_effects import words
 from fastfx.passes.fold.quantization import DEQUANTIZES
 from fastfx.torch.dialect.effects.specs import (
+    NEEDS_GRAD,
     EffectSpec,
     Parameter,
     any_of,
@@ -73,6 +74,7 @@ _UNDECLARED = {
         retains_grad is_inference is_pinned""",
         IDENTITY_BOUND,
     ),
+    "requires_grad_": NEEDS_GRAD,
     **each("lstm mkldnn_rnn_layer", GRAD_MODE_BOUND),
     **dict.fromkeys(REPEATING, GROWS),
     **each("_backward retain_grad record_stream from_file _print _make_dep_token", UNKNOWN),

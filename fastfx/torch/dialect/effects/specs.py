@@ -17,7 +17,7 @@ _TRAINING_FLAGS = ("training", "train", "use_input_stats")
 # also takes NumPy's names.
 _FIRST = ("self", "input", "x", "a", "x1")
 _KEYWORDS = {"self": _FIRST, "input": _FIRST, "other": ("other", "x2")}
-_NEEDS_GRAD = Effect(unfoldable="it makes a tensor that requires gradients")
+NEEDS_GRAD = Effect(unfoldable="it makes a tensor that requires gradients")
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,7 @@ def refine(effect: Effect, parameters: Mapping[str, Parameter]) -> EffectSpec:
         max_norm = parameters["max_norm"]
         rules.append(lambda node: PURE if max_norm.passed_by(node) is None else renormalizes)
     if "pin_memory" in parameters:
-        rules.append(_switched([Parameter("requires_grad", default=False)], _NEEDS_GRAD))
+        rules.append(_switched([Parameter("requires_grad", default=False)], NEEDS_GRAD))
     return any_of(rules)
 
 
