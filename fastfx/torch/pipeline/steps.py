@@ -9,6 +9,7 @@ from types import MappingProxyType
 from typing import Any
 
 import torch
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from fastfx.ir.graph import Graph
 from fastfx.ir.node import Node
@@ -16,7 +17,7 @@ from fastfx.passes import eliminate_common_subexpressions, eliminate_dead_code
 from fastfx.passes.constant_folding import find_constants
 from fastfx.passes.fold.plan import FoldPlan
 from fastfx.passes.report import FoldReport
-from fastfx.torch.dialect.dialect import TorchDialect
+from fastfx.torch.dialect.dialect import TorchDialect, name_of
 from fastfx.torch.pipeline.advice import advised
 from fastfx.torch.pipeline.bodies import FoldedBody
 from fastfx.torch.pipeline.nested import InlinedCalls
@@ -164,4 +165,12 @@ def _report(work: WorkingGraph, plan: FoldPlan, declined: Mapping[str, str]) -> 
                 left[node.name] = reason
         elif node.name in left and "unbacked_bindings" in node.meta:
             left[node.name] = "the graph's symbolic sizes refer to its result"
-    return replace(plan.report, left={name: advised(why) for name, why in left.items()})
+    blames_a_write = any("changed in place" in why for why in left.values())
+    norms = {n.name for n in work.graph.nodes if _is_batch_norm(n, work)} if blames_a_write else ()
+    return replace(plan.report, left={name: advised(why, norms) for name, why in left.items()})
+
+
+def _is_batch_norm(node: Any, work: WorkingGraph) -> bool:
+    if node.op == "call_module":
+        return isinstance(work.dialect.attribute(node.target), _BatchNorm)
+    return node.op == "call_function" and "batch_norm" in name_of(node.target)
