@@ -102,6 +102,8 @@ class Dialect:
     outputs_escape: bool = True
     #: Whether the caller can ask for the gradient by a result, which its other uses would change.
     tracks_gradients: bool = False
+    #: Whether calls will check the settings that constants depend on, so that those must be found.
+    checks_settings: bool = True
     #: The targets that the user declares pure. Passes apply this themselves, to the top graph.
     pure: Collection[Any] = ()
 

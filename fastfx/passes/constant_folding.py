@@ -28,6 +28,7 @@ def fold_constants(
     With `check_settings`, calls check each setting that a value depends on, such as autocast.
     """
     work = Subject(subject, dialect, pure)
+    work.dialect.checks_settings = check_settings
     has_no_module = work.root is None and dialect is None
     folding = find_constants(
         work.graph,

@@ -36,6 +36,8 @@ class BakedDialect(TorchDialect):
     def function(self, op: str, target: Any) -> Callable[..., Any]:
         """Return a node's function, made to probe the first call of each kind."""
         function = super().function(op, target)
+        if not self.checks_settings:
+            return function
         module = self.attribute(target) if op == "call_module" else None
 
         def call(*args: Any, **kwargs: Any) -> Any:

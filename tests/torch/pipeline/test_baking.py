@@ -316,3 +316,19 @@ def test_an_alias_is_added_only_where_a_kernel_may_depend_on_it(forward, shape, 
     for given in x, x.mT.contiguous().mT:
         with torch.no_grad():
             assert_same(frozen.module()(given), module(given))
+
+
+@pytest.mark.parametrize("check_settings", [False, True])
+def test_the_pass_repeats_a_call_only_to_find_settings_to_check(check_settings):
+    calls = []
+
+    def double(w):
+        calls.append(w)
+        return w * 2
+
+    graph = fastfx.Graph()
+    doubled = graph.call_function(double, (graph.get_attr("w"),))
+    graph.output(graph.call_function(torch.add, (graph.placeholder("x"), doubled)))
+    module = fastfx.GraphModule({"w": X}, graph)
+    assert passes.fold_constants(module, pure=[double], check_settings=check_settings)
+    assert (len(calls) > 1) is check_settings
