@@ -10,13 +10,7 @@ from tests.torch.helpers import assert_same, captured, history, model, weight
 SIDE = 512
 X = torch.ones(SIDE)
 
-
-@pytest.fixture(autouse=True)
-def one_thread():
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(threads)
+pytestmark = pytest.mark.usefixtures("threads")
 
 
 def build(constant):

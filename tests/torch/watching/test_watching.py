@@ -46,15 +46,8 @@ def test_a_stamp_sees_each_element_of_a_view_change_sign(view):
         assert stamp.matches(tensor)
 
 
-@pytest.fixture
-def two_threads():
-    usual = torch.get_num_threads()
-    torch.set_num_threads(2)
-    yield
-    torch.set_num_threads(usual)
-
-
-def test_threads_that_share_a_checksum_see_each_piece(two_threads):
+@pytest.mark.parametrize("threads", [2], indirect=True)
+def test_threads_that_share_a_checksum_see_each_piece(threads):
     sizes = (5 << 20) + 3, 7, 0, 2 << 20
     tensors = [torch.zeros(size, dtype=torch.uint8) for size in sizes]
     stamps = list(map(stamped, tensors))
@@ -70,7 +63,8 @@ def test_threads_that_share_a_checksum_see_each_piece(two_threads):
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="it forks")
 @pytest.mark.filterwarnings("ignore:.*fork")
-def test_a_forked_child_checks_without_its_parents_threads(two_threads):
+@pytest.mark.parametrize("threads", [2], indirect=True)
+def test_a_forked_child_checks_without_its_parents_threads(threads):
     stamp = stamped(tensor := torch.ones(2 << 20))
     if not (child := os.fork()):
         signal.signal(signal.SIGALRM, signal.SIG_DFL)
