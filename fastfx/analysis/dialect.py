@@ -138,6 +138,10 @@ class Dialect:
         """Tell whether the inputs of a function or a module must not come to share memory."""
         return False
 
+    def distinct_nodes(self, graph: Any) -> Iterable[Any]:
+        """Return nodes of which no two may be merged, nor come to share memory."""
+        return ()
+
     def is_array(self, node: Any) -> bool:
         """Tell whether a placeholder is known to be one array, and so no list that holds others.
 

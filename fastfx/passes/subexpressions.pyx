@@ -3,7 +3,7 @@
 cimport cython
 from cpython.exc cimport PyErr_CheckSignals
 
-from fastfx.ir.flow cimport Flow, prefetch_arguments
+from fastfx.ir.flow cimport Flow, position, prefetch_arguments
 from fastfx.ir.ints cimport Ints
 from fastfx.ir.layout cimport CALL_FUNCTION, CALL_MODULE, GET_ATTR, OUTPUT
 from fastfx.analysis.comparison cimport Numbers, hash_arguments, same_arguments
@@ -155,10 +155,17 @@ cdef inline bint both(Ints marks, Py_ssize_t first, Py_ssize_t second) noexcept:
 
 
 cdef Ints distinct_operands(AliasSets storage):
-    """Mark the nodes whose memory may reach a call whose inputs must not share any."""
+    """Mark the nodes whose memory may reach a call whose inputs must not share any.
+
+    The dialect's `distinct_nodes` count as such inputs.
+    """
     cdef Flow flow = storage.flow
     cdef Ints marks = Ints(flow.size), needs = Ints(len(storage.effects.kind_rules), -1)
     cdef Py_ssize_t i, k, kind
+    for node in storage.effects.dialect.distinct_nodes(flow.graph):
+        i = position(flow, node)
+        if i >= 0:
+            marks.at[i] = True
     for i in reversed(range(flow.size)):
         if flow.ops[i] in (CALL_FUNCTION, CALL_MODULE):
             kind = storage.effects.kinds.at[i]

@@ -188,3 +188,20 @@ def test_the_query_key_and_value_of_attention_stay_three():
     module = torch.fx.symbolic_trace(model)
     assert not passes.eliminate_common_subexpressions(module)
     assert torch.equal(module(x), model(x))
+
+
+@pytest.mark.parametrize("route", ["graph_module", "backend"])
+def test_equal_masks_of_two_tensors_can_still_be_retraced(route):
+    class Masking(torch.nn.Module):
+        def forward(self, x):
+            return x.sin()[x > 0].sum() + x.cos()[x > 0].mean()
+
+    if route == "backend":
+        options = {"backend": "aot_eager"}
+        module = torch.compile(Masking(), backend="fastfx", options=options, fullgraph=True)
+    else:
+        program = torch.export.export(Masking(), (X,))
+        passes.eliminate_common_subexpressions(program.graph_module)
+        module = program.run_decompositions().module()
+    with torch.no_grad():
+        assert torch.equal(module(X), Masking()(X))

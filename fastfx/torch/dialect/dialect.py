@@ -35,6 +35,7 @@ from fastfx.torch.dialect.estimates import estimate
 from fastfx.torch.dialect.gradients import (
     DynamoGradients,
     TorchGradients,
+    first_meta,
     is_being_compiled,
     reaches_trainable,
 )
@@ -181,6 +182,17 @@ class TorchDialect(Dialect):
         module = self.attribute(target)
         parts = module.modules() if isinstance(module, nn.Module) else [module]
         return any(isinstance(part, (nn.MultiheadAttention, *GRAPH_MODULES)) for part in parts)
+
+    def distinct_nodes(self, graph: Any) -> Iterable[Any]:
+        """Return the nodes that define a symbolic size and their inputs, if those will be retraced.
+
+        PyTorch finds one size in one tensor, and fails where the metadata has two.
+        """
+        has_examples = not {"val", "example_value"}.isdisjoint(first_meta(graph))
+        if not is_being_compiled(graph) and (self.trainable or not has_examples):
+            return ()
+        defining = [node for node in graph.nodes if "unbacked_bindings" in node.meta]
+        return [each for node in defining for each in (node, *node.all_input_nodes)]
 
     def _noting_unknown(self, effect: Effect, target: Any, code: Any) -> Effect:
         if not effect.unknown:

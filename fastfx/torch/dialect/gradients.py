@@ -163,7 +163,12 @@ class DynamoGradients(TorchGradients):
 
 def is_being_compiled(graph: Any) -> bool:
     """Tell whether Dynamo is handing a graph to a backend. Afterwards it deletes this key."""
-    return "grapharg" in next(iter(graph.nodes)).meta
+    return "grapharg" in first_meta(graph)
+
+
+def first_meta(graph: Any) -> dict[str, Any]:
+    """Return the metadata of a graph's first node, which shows how the graph was captured."""
+    return next((node.meta for node in graph.nodes), {})
 
 
 def _known_name(target: Any) -> str:
