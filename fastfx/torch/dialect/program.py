@@ -19,12 +19,15 @@ from torch.export.graph_signature import (
 from fastfx.errors import FastfxError
 from fastfx.passes.fold.names import unused_names
 from fastfx.torch.dialect.baked import BakedDialect
-from fastfx.torch.dialect.program_checks import assert_settings, with_guards
 from fastfx.torch.fx.checks import Setting
 from fastfx.torch.fx.frozen import CONSTANT_PREFIX
 
 WEIGHTS = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
 STATE_UPDATES = (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION)
+
+
+class _Unguarded(Exception):
+    """A constant depends on a setting that calls of the program would not check."""
 
 
 class ProgramDialect(BakedDialect):
@@ -83,11 +86,21 @@ class ProgramDialect(BakedDialect):
             return "a program can store only tensors"
         return None if _is_savable(value) else "torch.export.save would not write it faithfully"
 
-    def assumed_settings(self, plan: Any) -> list[Setting]:
-        return [] if self.is_edge else super().assumed_settings(plan)
+    def accept(self, settings: list[Setting]) -> list[Setting]:
+        program = self.program
+        if self.is_edge or not settings:
+            return []
+        if not (program.example_inputs and program.graph_signature.user_inputs):
+            raise _Unguarded(
+                f"it depends on {settings[0].source}, and PyTorch checks no guard of a program "
+                "that has no example_inputs: keep them"
+            )
+        return settings
+
+    def explain(self, error: Exception) -> str:
+        return str(error) if isinstance(error, _Unguarded) else super().explain(error)
 
     def add_checks(self, graph: Any, assumed: Sequence[Setting]) -> None:
-        assert_settings(graph, assumed)
         self.program._guards_code = with_guards(self.program, assumed)
 
     def unused_names(self, count: int) -> list[str]:
@@ -135,6 +148,12 @@ class ProgramDialect(BakedDialect):
             graph.erase_node(read)
         inputs = graph.find_nodes(op="placeholder")
         self.program.graph_signature.input_specs = [specs[node] for node in inputs]
+
+
+def with_guards(program: ExportedProgram, settings: Iterable[Setting]) -> list[str]:
+    """Return a program's guards, which `module()` checks, with one more for each setting."""
+    added = [f"{each.source} == {each.value!r}" for each in settings]
+    return list(dict.fromkeys([*program._guards_code, *added]))
 
 
 def example_of(value: Tensor, node: fx.Node) -> Tensor:

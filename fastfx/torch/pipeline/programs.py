@@ -20,8 +20,13 @@ from torch.export.graph_signature import (
 
 from fastfx.errors import FastfxError
 from fastfx.torch.dialect.copies import as_parameter, exact_copies
-from fastfx.torch.dialect.program import STATE_UPDATES, WEIGHTS, ProgramDialect, retyped_example
-from fastfx.torch.dialect.program_checks import assert_settings, with_guards
+from fastfx.torch.dialect.program import (
+    STATE_UPDATES,
+    WEIGHTS,
+    ProgramDialect,
+    retyped_example,
+    with_guards,
+)
 from fastfx.torch.dialect.tensors import tensors_in
 from fastfx.torch.fx.building import graph_module
 from fastfx.torch.fx.convert import to_fx
@@ -73,8 +78,6 @@ def freeze_program(
     if not dialect.is_edge:
         constants = store_contiguously(graph, constants, exact=options.keeps_bits)
     weights |= _add_constants(graph, specs, constants)
-    assumed = dialect.assumed_settings(result.plan)
-    assert_settings(graph, assumed)
     if copy_weights:
         memo = exact_copies(tensors_in(weights))
         weights = {name: memo.get(id(value), value) for name, value in weights.items()}
@@ -90,7 +93,7 @@ def freeze_program(
         constants={name: x for name, x in weights.items() if name in program.constants},
     )
     # A new program reads its guards off the graph's ShapeEnv, and a loaded one's has none.
-    frozen._guards_code = with_guards(program, assumed)
+    frozen._guards_code = with_guards(program, dialect.assumed_settings(result.plan))
     vars(frozen)["report"] = report
     return frozen
 

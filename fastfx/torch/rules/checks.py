@@ -36,8 +36,7 @@ def is_proved(node: Any, examples: Examples) -> bool:
 def remove_redundant_checks(language: Any) -> bool:
     """Erase the assertions that no input can fail, and tell whether there were any.
 
-    One stays where it is the first to see the dtype of an input, or of an empty tensor, by which a
-    frozen program checks its settings.
+    One stays where it is the first to see the dtype of an input.
     """
     certain: set[Any] = set()
     redundant = []
@@ -52,8 +51,6 @@ def remove_redundant_checks(language: Any) -> bool:
             continue
         elif language.type_of(node) is None and name_of(node) in ("sym_size", "item"):
             is_certain = True
-        elif name_of(node) == "empty":
-            is_certain = False
         else:
             is_certain = (any if name_of(node) in _FIXES_DTYPE else all)(
                 each in certain for each in inputs

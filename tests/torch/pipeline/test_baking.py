@@ -22,7 +22,6 @@ from tests.torch.helpers import (
 
 X = torch.linspace(-1, 1, 16).reshape(4, 4)
 ALIAS = torch.ops.aten._unsafe_view.default
-ASSERTION = torch.ops.aten._assert_tensor_metadata.default
 
 
 def exported(module, x):
@@ -149,60 +148,19 @@ def test_calls_check_the_default_dtype_that_a_constant_took(forward, form):
         baked(X)
 
 
-def without_examples(program):
+def test_a_program_that_cannot_check_keeps_what_depends_on_a_setting():
+    module = model(lambda m, x: x @ (m.w.exp() @ m.w), w=weight(4, 4))
+    program = exported(module, X)
     program.example_inputs = None
-    return program.module()
+    frozen = fastfx.freeze(program)
+    assert frozen.report.folded == ("exp",) and "example_inputs" in frozen.report.left["matmul"]
+    with torch.autocast("cpu"):
+        assert_same(frozen.module()(X), module(X))
 
 
-DERIVED = {
-    "decomposed": lambda program: reloaded(program).run_decompositions().module(),
-    "unflattened": lambda program: torch.export.unflatten(reloaded(program)),
-    "exported again": lambda program: torch.export.export(program.module(), (X,)).module(),
-    "simplified": lambda program: fastfx.simplify(
-        program.run_decompositions(), exact=True
-    ).module(),
-    "without examples": without_examples,
-}
-
-
-@pytest.mark.parametrize("derive", DERIVED.values(), ids=DERIVED)
-@pytest.mark.parametrize("bake", [fastfx.freeze, after_the_pass])
-def test_what_is_derived_from_a_program_still_checks_the_settings(bake, derive):
-    module = model(lambda m, x: x @ (m.w @ m.w) + torch.arange(4) / 3, w=weight(4, 4))
-    derived = derive(bake(exported(module, X)))
-    assert_same(derived(X), module(X))
-    for setting in torch.autocast("cpu"), default_dtype(torch.float64):
-        with setting, pytest.raises(RuntimeError, match="dtype mismatch"):
-            derived(X)
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("is_on", [False, True])
-def test_a_programs_nodes_refuse_just_what_its_guards_do(dtype, is_on):
-    module = model(lambda m, x: x + m.w @ m.w, w=weight(4, 4)).to(dtype)
-    with torch.autocast("cpu", enabled=is_on):
-        frozen = fastfx.freeze(exported(module, X))
-    guarded, unguarded = frozen.module(), frozen.module(check_guards=False)
-    for state in (torch.bfloat16, False), (torch.bfloat16, True), (torch.float16, True):
-        with torch.autocast("cpu", *state):
-            try:
-                guarded(X)
-            except AssertionError:
-                with pytest.raises(RuntimeError, match="dtype mismatch"):
-                    unguarded(X)
-            else:
-                assert_same(unguarded(X), module(X))
-
-
-def test_a_program_asserts_a_setting_once():
-    def forward(self, x):
-        return x @ (self.w @ self.w) @ (self.w @ self.w.t()) + torch.ones(4).t() / torch.ones(4)
-
-    program = exported(model(forward, w=weight(4, 4)), X)
-    partly = fastfx.freeze(program, skip=lambda node: node.name in ("t", "ones_1"))
-    frozen = fastfx.freeze(reloaded(partly))
-    assert {"matmul_2", "ones_1"} <= set(frozen.report.folded)
-    assert len(frozen.graph.find_nodes(op="call_function", target=ASSERTION)) == 2
+def test_a_programs_check_adds_no_node():
+    program = exported(model(lambda m, x: x @ (m.w @ m.w), w=weight(4, 4)), X)
+    assert compute_nodes(fastfx.freeze(program.run_decompositions()).graph_module) == 1
 
 
 def test_rules_that_may_round_merge_for_any_autocast():
