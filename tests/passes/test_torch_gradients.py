@@ -334,3 +334,12 @@ def test_a_constant_that_is_made_to_require_gradients_still_does():
     assert fastfx.fold_constants(module)(X).requires_grad
     fastfx.passes.fold_constants(module)
     assert module(X).requires_grad
+
+
+@pytest.mark.parametrize("part", [nn.Dropout(), nn.BatchNorm1d(8, affine=False)])
+def test_a_module_that_is_merged_in_eval_mode_can_still_be_trained(part):
+    model = Model(lambda m, x: m.part(x.sin()) * m.part(x.sin()) + x.cos() * x.cos())
+    model.part = part
+    traced = fx.symbolic_trace(model.eval())
+    assert merge(traced)
+    assert calls(traced).count("part") == 2 and calls(traced).count("cos") == 1

@@ -28,7 +28,7 @@ from fastfx.passes.fold.names import unused_names
 from fastfx.passes.fold.quantization import DEQUANTIZES, is_dequantized, may_be_quantized
 from fastfx.torch.dialect import tensors
 from fastfx.torch.dialect.effects.functions import function_rule, method_rule
-from fastfx.torch.dialect.effects.modules import is_intercepted, stock_effect
+from fastfx.torch.dialect.effects.modules import is_impure_in_training, is_intercepted, stock_effect
 from fastfx.torch.dialect.effects.receivers import Receivers
 from fastfx.torch.dialect.effects.specs import EffectSpec, effect_of, union
 from fastfx.torch.dialect.estimates import estimate
@@ -184,6 +184,14 @@ class TorchDialect(Dialect):
         return any(isinstance(part, (nn.MultiheadAttention, *GRAPH_MODULES)) for part in parts)
 
     def distinct_nodes(self, graph: Any) -> Iterable[Any]:
+        return [*self._defining_sizes(graph), *self._impure_once_trained(graph)]
+
+    def _impure_once_trained(self, graph: Any) -> list[Any]:
+        """Return the calls of modules, such as dropout, that a later `train()` makes impure."""
+        calls = () if self.trainable else graph.find_nodes(op="call_module", sort=False)
+        return [node for node in calls if is_impure_in_training(self.attribute(node.target))]
+
+    def _defining_sizes(self, graph: Any) -> Iterable[Any]:
         """Return the nodes that define a symbolic size and their inputs, if those will be retraced.
 
         PyTorch finds one size in one tensor, and fails where the metadata has two.

@@ -10,7 +10,6 @@ from torch import Tensor, fx
 from torch._ops import OpOverload, OpOverloadPacket
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
-from torch.fx.passes.shape_prop import TensorMetadata
 
 from fastfx.analysis.dialect import Gradient, GradientRules
 from fastfx.analysis.python_effects import python_effect, words
@@ -208,9 +207,14 @@ def reaches_trainable(value: Any) -> bool:
     return any(tensor.requires_grad for tensor in reachable_tensors(value))
 
 
+def _describes_tensor(example: Any) -> bool:
+    """Tell a tensor or a `TensorMetadata`, whose module would load sympy."""
+    return isinstance(example, Tensor) or type(example).__name__ == "TensorMetadata"
+
+
 def _requires_gradients(example: Any) -> bool:
-    if isinstance(example, Tensor | TensorMetadata):
-        return example.requires_grad
+    if _describes_tensor(example):
+        return bool(example.requires_grad)
     if isinstance(example, dict):
         example = list(example.values())
     return isinstance(example, tuple | list) and any(map(_requires_gradients, example))
@@ -226,7 +230,7 @@ def _has_discrete_example(node: Any) -> bool:
 
 def _is_discrete(example: Any) -> bool:
     """Tell whether an example is of a type that cannot require gradients."""
-    if isinstance(example, Tensor | TensorMetadata):
+    if _describes_tensor(example):
         return _is_discrete_dtype(example.dtype)
     if isinstance(example, tuple | list):
         return all(map(_is_discrete, example))

@@ -91,6 +91,12 @@ def _own_effect(module: nn.Module) -> Effect:
     return reduce(union, effects)
 
 
+def is_impure_in_training(module: Any) -> bool:
+    """Tell whether a part of a module draws random numbers or updates statistics in training."""
+    parts = module.modules() if isinstance(module, nn.Module) else ()
+    return any(_draws_in_training(part) or isinstance(part, _NormBase) for part in parts)
+
+
 def _draws_in_training(module: nn.Module) -> bool:
     if isinstance(module, nn.RNNBase | nn.MultiheadAttention):
         return module.dropout != 0
