@@ -100,12 +100,12 @@ def test_the_passes_load_no_framework():
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "set()\n"
 
 
-def test_folding_does_not_load_the_drop_in():
+def test_folding_loads_neither_the_drop_in_nor_what_takes_long_to_import():
     pytest.importorskip("torch")
     program = (
         "import sys, torch, fastfx\n"
         "for fold in (fastfx.fold_constants, fastfx.freeze, fastfx.split_const_subgraphs):\n"
         "    fold(torch.fx.symbolic_trace(torch.nn.Linear(2, 2)))(torch.ones(2))\n"
-        "print([name for name in sys.modules if 'fastfx.torch.dropin' in name])"
+        "print(sorted({'fastfx.torch.dropin', 'sympy', 'torch._dynamo'} & set(sys.modules)))"
     )
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "[]\n"

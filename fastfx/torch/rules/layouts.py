@@ -12,12 +12,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from fastfx.analysis.python_effects import words
 from fastfx.torch.dialect.dialect import TorchDialect
 from fastfx.torch.dialect.effects.functions import end_of_scope
 from fastfx.torch.rules.operators import name_of
+from fastfx.torch.rules.sizes import always_holds
 
 # How many nodes are looked at before the answer is the safe one, which keeps rules linear.
 _HORIZON = 256
@@ -38,8 +38,7 @@ def have_same_strides(first: Tensor, second: Tensor) -> bool:
         return first.layout is second.layout
     strides = zip(first.shape, first.stride(), second.stride(), strict=True)
     return all(
-        statically_known_true(one == other) or statically_known_true(size <= 1)
-        for size, one, other in strides
+        always_holds(one == other) or always_holds(size <= 1) for size, one, other in strides
     )
 
 
@@ -47,7 +46,7 @@ def is_contiguous(example: Tensor) -> bool:
     """Tell whether an example is proved to be contiguous."""
     step = 1
     for size, stride in zip(reversed(example.shape), reversed(example.stride()), strict=True):
-        if not (statically_known_true(stride == step) or statically_known_true(size <= 1)):
+        if not (always_holds(stride == step) or always_holds(size <= 1)):
             return False
         step *= size
     return True
@@ -94,7 +93,7 @@ def merges_rows(example: Tensor) -> bool:
     """Tell whether an example's strides, also those of sizes of 1, make one axis of all but one."""
     shape, strides = example.shape, example.stride()
     axes = range(example.dim() - 2)
-    return all(statically_known_true(strides[i] == strides[i + 1] * shape[i + 1]) for i in axes)
+    return all(always_holds(strides[i] == strides[i + 1] * shape[i + 1]) for i in axes)
 
 
 def is_dense(node: Any, dialect: TorchDialect) -> bool:

@@ -7,14 +7,22 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+
+def always_holds(condition: bool | torch.SymBool) -> bool:
+    """Tell whether a condition on sizes is true for every input, without adding a guard."""
+    if isinstance(condition, bool):
+        return condition
+    from torch.fx.experimental.symbolic_shapes import statically_known_true  # It loads sympy.
+
+    return statically_known_true(condition)
 
 
 def _comparing(compare: Any) -> Callable[[Any, Any], bool]:
     def method(self: DynamicSize, other: Any) -> bool:
         if not isinstance(other, int | DynamicSize):
             return NotImplemented
-        return statically_known_true(compare(self.symbol, _symbol(other)))
+        return always_holds(compare(self.symbol, _symbol(other)))
 
     return method
 
@@ -70,5 +78,5 @@ def _size(node: Any, dim: int, size: Any) -> Any:
 def are_equal(first: Sequence[Any], second: Sequence[Any]) -> bool:
     """Tell whether two lists of integers and `SymInt`s are proved to be equal."""
     return len(first) == len(second) and all(
-        statically_known_true(one == other) for one, other in zip(first, second, strict=True)
+        always_holds(one == other) for one, other in zip(first, second, strict=True)
     )
