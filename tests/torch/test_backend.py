@@ -35,8 +35,8 @@ def test_the_same_rules_apply(name):
     assert_same(history(compiled(copy.deepcopy(original)), X), history(original, X))
 
 
-# Dynamo itself ignores hooks that are added later, and its guards forbid swapping a tensor.
-@pytest.mark.parametrize("change", sorted(CHANGES.keys() - {"hook", "root hook", "swap_tensors"}))
+# Dynamo itself ignores hooks that are added later.
+@pytest.mark.parametrize("change", sorted(CHANGES.keys() - {"hook", "root hook"}))
 def test_constants_are_redone_when_weights_change(change):
     def outcome(called, module):
         torch.manual_seed(1)

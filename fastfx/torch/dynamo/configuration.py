@@ -51,6 +51,8 @@ _CONFIG = {
     "nested_graph_breaks": False,
     "automatic_dynamic_local_pgo": False,
     "automatic_dynamic_remote_pgo": False,
+    # `swap_tensors` refuses a weight to which a weak reference is left.
+    "invalidate_compile_context_weakrefs": True,
 }
 
 

@@ -79,6 +79,9 @@ class CompiledGraph:
         self._evaluate = Executor(plan.constant_graph(), function=TorchDialect().function)
         self._unfolded = Executor(module.graph) if plan.writes_inputs else None
         self._cache: FoldCache[_ConstantSet] = FoldCache()
+        # It refers weakly to the weight, which `swap_tensors` would therefore refuse.
+        for node in folded.graph.find_nodes(op="placeholder"):
+            node.meta.pop("grapharg", None)
 
     def __call__(self, *inputs: Any) -> Any:
         weights = [inputs[index] for index in self._weights]
