@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from types import CodeType
 from typing import Any
@@ -19,8 +19,10 @@ from torch._dynamo.variables import (
     ListVariable,
     RandomVariable,
     RangeVariable,
+    TensorVariable,
     UserDefinedClassVariable,
     ctx_manager,
+    lists,
 )
 from torch._dynamo.variables.builder import VariableBuilder
 from torch._dynamo.variables.functions import LocalGeneratorObjectVariable
@@ -48,7 +50,7 @@ _REGIONS = (
 @contextmanager
 def more_graph_breaks(policy: ExceptionPolicy) -> Iterator[None]:
     """Put a check in front of some of Dynamo's methods. It takes their arguments."""
-    checks: list[tuple[type, str, Callable[..., str | None]]] = [
+    checks: list[tuple[Any, str, Callable[..., str | None]]] = [
         (SubgraphTracer, "create_proxy", functools.partial(_operator, policy)),
         (InstructionTranslatorBase, "enter_ctx", _with_block),
         (VariableBuilder, "_wrap", _extension_object),
@@ -57,6 +59,9 @@ def more_graph_breaks(policy: ExceptionPolicy) -> Iterator[None]:
         (BuiltinVariable, "_call_min_max_binary", _extreme_of_tensors),
         (SymNodeVariable, "__init__", _symbolic_float),
         (RangeVariable, "__init__", _range_without_step),
+        (RangeVariable, "range_count", lambda *_: "it searches a range"),  # `in` would give 1.
+        (lists, "iter_contains", _search_among_unknowns),
+        (TensorVariable, "method_attr_requires_grad", _stale_requires_grad),
         (RandomVariable, "__init__", lambda *_, **__: "it uses one of Python's random generators"),
     ]
     for kind in (ListVariable, FrozensetVariable, SetVariable):
@@ -69,16 +74,16 @@ def more_graph_breaks(policy: ExceptionPolicy) -> Iterator[None]:
 
 
 def _checking(
-    kind: type, name: str, reason_for: Callable[..., str | None]
+    owner: Any, name: str, reason_for: Callable[..., str | None]
 ) -> AbstractContextManager[Any]:
-    usual = getattr(kind, name)
+    usual = getattr(owner, name)
 
     def method(*args: Any, **kwargs: Any) -> Any:
         if reason := reason_for(*args, **kwargs):
             unimplemented(gb_type="fastfx", context="", explanation=reason, hints=[])
         return usual(*args, **kwargs)
 
-    return mock.patch.object(kind, name, method)
+    return mock.patch.object(owner, name, method)
 
 
 def _operator(
@@ -86,13 +91,38 @@ def _operator(
 ) -> str | None:
     if isinstance(target, torch._ops.HigherOrderOperator):  # A checkpoint would draw anew.
         return f"{target.name()} takes a function, and runs as it is"
-    if target is torch.Tensor.set_:  # Dynamo's inexact stand-in for `w.data = value`.
-        return "it replaces the data of a tensor"
+    if _changes_layout(name_of(target)):  # Dynamo would go on giving the old shape.
+        return "it changes the shape, strides or data of a tensor in place"
     if name_of(target) == "_assert_async":  # Its stand-in for `torch._assert`, with another error.
         return "it asserts something about the value of a tensor"
     if target == "__round__":  # A symbolic integer ignores the number of digits.
         return "it rounds a size that varies"
     return policy.refusal(tracer.output_graph.current_tx) if kind.startswith("call") else None
+
+
+def _changes_layout(name: str) -> bool:
+    """Tell an operator like `unsqueeze_`, or the `set_` that stands in for `w.data = value`."""
+    packet = getattr(torch.ops.aten, name, None) if name.endswith("_") else None
+    if not isinstance(packet, torch._ops.OpOverloadPacket):
+        return False
+    return any(torch.Tag.inplace_view in getattr(packet, each).tags for each in packet.overloads())
+
+
+def _stale_requires_grad(tensor: Any, *_: Any) -> str | None:
+    if tensor.requires_grad == tensor.proxy.node.meta["example_value"].requires_grad:
+        return None
+    return "it reads requires_grad of a tensor that was written through a view"
+
+
+def _search_among_unknowns(items: Sequence[Any], search: Any, *_: Any, **__: Any) -> str | None:
+    """Refuse an `in` that would give a tensor, or compare a constant only with other constants."""
+    if search.is_constant_none():
+        return None
+    if any(each.is_tensor() for each in (search, *items)):
+        return "Python's in branches on the value of a tensor"
+    if search.is_python_constant() and not all(each.is_python_constant() for each in items):
+        return "it looks for a constant among values that vary"
+    return None
 
 
 def _with_block(frame: Any, context: Any, instruction: Any) -> str | None:

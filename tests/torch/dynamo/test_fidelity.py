@@ -11,6 +11,7 @@ import fastfx
 from tests.torch.helpers import assert_same, model, weight
 
 X = torch.linspace(-1, 1, 4)
+TRAINABLE = torch.ones(2, requires_grad=True)
 
 
 @pytest.fixture(autouse=True)
@@ -118,6 +119,45 @@ def test_pythons_random_gives_the_originals_sequence():
         module.own.seed(1)
         histories.append([(called(X), random.random()) for _ in range(3)])
     assert_same(*histories)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda x: x.unsqueeze_(0),
+        lambda x: torch.ops.aten.unsqueeze_.default(x.contiguous(), 0),
+        lambda x: x[:2].add_(TRAINABLE),
+    ],
+)
+def test_a_tensor_that_is_changed_in_place_describes_itself_anew(change):
+    module = captured(lambda self, x: (change(x), x.shape, x.stride(), x.requires_grad))
+    with torch.enable_grad():
+        assert_same(fastfx.fold_constants(module)(X), module(X))
+
+
+@pytest.mark.parametrize(
+    "search",
+    [
+        lambda x: 5 in x.shape,
+        lambda x: 1 in [x[0] / x[0]],
+        lambda x: x in [x],
+        lambda x: len(x) in range(5),
+    ],
+)
+def test_pythons_in_gives_the_right_bool(search, monkeypatch):
+    monkeypatch.setattr("fastfx.torch.dynamo.route._STATIC_COMPILATIONS", 1)
+    module = captured(lambda self, x: search(x))
+    folded = fastfx.fold_constants(module)
+    for size in (4, 5):
+        assert_same(folded(torch.ones(size)), module(torch.ones(size)))
+
+
+def test_a_weight_can_be_swapped_after_a_compilation():
+    module = captured(lambda self, x: x)
+    folded = fastfx.fold_constants(module)
+    folded(X)
+    torch.utils.swap_tensors(module.w, weight(4))
+    assert_same(folded(X), module(X))
 
 
 def test_objects_and_generators_are_finalized():
