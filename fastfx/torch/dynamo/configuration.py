@@ -13,7 +13,7 @@ from unittest import mock
 import torch
 from torch._dynamo import config, pgo, trace_rules
 from torch._dynamo.output_graph import OutputGraph
-from torch._dynamo.variables import ConstantVariable, GetAttrVariable
+from torch._dynamo.variables import ConstantVariable, GetAttrVariable, SymNodeVariable
 from torch._dynamo.variables.torch import TorchInGraphFunctionVariable, tracing_state_functions
 from torch._dynamo.variables.user_defined import UserDefinedObjectVariable
 
@@ -85,6 +85,7 @@ def like_eager(seen_sizes: Any, policy: ExceptionPolicy, *, dynamic: bool) -> It
         _with_rerun(policy),
         _with_module_names(),
         _keeping_unused_calls(),
+        _with_plain_bools(),
         _without_advice(),
         without_rewinding(torch.random),
         without_rewinding(torch.cuda),
@@ -126,6 +127,18 @@ def _keeping_unused_calls() -> AbstractContextManager[Any]:
             usual(output, node)
 
     return mock.patch.object(OutputGraph, "remove_node", remove_node)
+
+
+def _with_plain_bools() -> AbstractContextManager[Any]:
+    """Guard on each comparison of dynamic sizes, since a symbolic bool never `is True`."""
+    usual = SymNodeVariable.create
+
+    def create(*args: Any, **kwargs: Any) -> Any:
+        variable = usual(*args, **kwargs)
+        number = variable.sym_num if type(variable) is SymNodeVariable else None
+        return ConstantVariable.create(bool(number)) if type(number) is torch.SymBool else variable
+
+    return mock.patch.object(SymNodeVariable, "create", staticmethod(create))
 
 
 @contextmanager

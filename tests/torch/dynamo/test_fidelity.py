@@ -136,17 +136,18 @@ def test_a_tensor_that_is_changed_in_place_describes_itself_anew(change):
 
 
 @pytest.mark.parametrize(
-    "search",
+    "question",
     [
         lambda x: 5 in x.shape,
         lambda x: 1 in [x[0] / x[0]],
         lambda x: x in [x],
         lambda x: len(x) in range(5),
+        lambda x: (len(x) > 4) is True,
     ],
 )
-def test_pythons_in_gives_the_right_bool(search, monkeypatch):
+def test_in_and_is_give_the_originals_bool(question, monkeypatch):
     monkeypatch.setattr("fastfx.torch.dynamo.route._STATIC_COMPILATIONS", 1)
-    module = captured(lambda self, x: search(x))
+    module = captured(lambda self, x: question(x))
     folded = fastfx.fold_constants(module)
     for size in (4, 5):
         assert_same(folded(torch.ones(size)), module(torch.ones(size)))
