@@ -231,3 +231,17 @@ def test_attention_stays_in_a_region_that_chooses_its_kernel_and_other_work_fold
 def test_many_layers_of_one_kind_all_fold_at_once():
     fast = [compiled(Squared()) for _ in range(20)]
     assert products(lambda: [layer(X) for layer in fast]) == 0
+
+
+@pytest.mark.parametrize("alias", [nn.Dropout().eval(), torch.Tensor.detach, torch.t])
+def test_constants_that_cross_a_graph_break_go_on_sharing_memory(alias):
+    def forward(self, x):
+        constant = self.w.exp()
+        other = alias(constant)
+        x = x @ constant @ other
+        torch._dynamo.graph_break()
+        other.mul_(2)
+        return x @ constant
+
+    module = model(forward, w=weight(4, 4))
+    assert_same(history(compiled(module), X), history(module, X))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import weakref
-from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any, cast
@@ -195,15 +194,14 @@ def _copy_returned_constants(work: WorkingGraph) -> bool:
         if node.op.startswith("call") and constant.issuperset(node.all_input_nodes):
             constant.add(node)
     output = graph.output_node()
-    outside = _examples([*graph.find_nodes(op="placeholder"), *output.all_input_nodes])
-    holders = Counter(key for tensor in outside for key in _storage_of(tensor))
     returned = [
         node
         for node in output.all_input_nodes
         if node in constant
+        and node.op != "placeholder"
         and len(node.users) > 1
-        and _is_like_its_clone(example := node.meta.get("example_value"))
-        and holders[example.untyped_storage()] == 1
+        and _is_like_its_clone(node.meta.get("example_value"))
+        and not _may_alias_a_result(node, dialect)
     ]
     for node in returned:
         with graph.inserting_before(output):
@@ -234,8 +232,14 @@ def _examples(nodes: list[fx.Node]) -> list[Tensor]:
     return tensors.tensors_in([node.meta.get("example_value") for node in nodes])
 
 
-def _storage_of(tensor: Tensor) -> list[torch.UntypedStorage]:
-    return [tensor.untyped_storage()] if tensor.layout is torch.strided else []
+def _may_alias_a_result(node: fx.Node, dialect: TorchDialect) -> bool:
+    """Tell whether a call may return another's tensor. Examples hide that: a fake dropout copies.
+
+    One that returns a weight is not stored, and so is not copied either.
+    """
+    effect = dialect.target_effect(node.op, node.target) or dialect.node_effect(node)
+    is_new = effect.joins or set(effect.aliases) <= {"out"}
+    return not is_new and any(each.op != "placeholder" for each in node.all_input_nodes)
 
 
 def _is_like_its_clone(example: Any) -> bool:
