@@ -11,6 +11,7 @@ from typing import Any
 from unittest import mock
 
 import torch
+from torch._decomp import decomposition_table
 from torch._dynamo import config, pgo, trace_rules
 from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.variables import ConstantVariable, GetAttrVariable, SymNodeVariable
@@ -86,6 +87,7 @@ def like_eager(seen_sizes: Any, policy: ExceptionPolicy, *, dynamic: bool) -> It
         _with_module_names(),
         _keeping_unused_calls(),
         _with_plain_bools(),
+        _with_idle_dropout_returning_its_input(),
         _without_advice(),
         without_rewinding(torch.random),
         without_rewinding(torch.cuda),
@@ -139,6 +141,22 @@ def _with_plain_bools() -> AbstractContextManager[Any]:
         return ConstantVariable.create(bool(number)) if type(number) is torch.SymBool else variable
 
     return mock.patch.object(SymNodeVariable, "create", staticmethod(create))
+
+
+@contextmanager
+def _with_idle_dropout_returning_its_input() -> Iterator[None]:
+    """Keep a fake dropout from copying, as in torch 2.13: attention asks whether `query is key`."""
+    operator = torch.ops.aten.dropout.default
+    usual = decomposition_table[operator]
+
+    def dropout(input: torch.Tensor, p: float, train: bool) -> torch.Tensor:
+        return usual(input, p, train) if train and p else input
+
+    with (
+        mock.patch.dict(operator.py_kernels, dict.fromkeys(operator.py_kernels, dropout)),
+        mock.patch.dict(operator._dispatch_cache, clear=True),
+    ):
+        yield
 
 
 @contextmanager

@@ -190,6 +190,16 @@ def test_equal_inputs_of_attention_stay_distinct(prepare):
     assert_same(prepare(module)(x), module(x))
 
 
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_an_idle_dropout_returns_its_input(mode, monkeypatch):
+    monkeypatch.setattr("fastfx.torch.dynamo.route._STATIC_COMPILATIONS", 1)
+    folded = fastfx.fold_constants(captured(lambda self, x: self.drop(x) is x, drop=nn.Dropout()))
+    with mode():
+        assert folded(torch.ones(4)) and folded(torch.ones(5))
+        assert not folded.train()(torch.ones(5))
+    assert folded.report.folded and not folded.report.left
+
+
 def test_asking_where_a_weights_class_is_from_is_no_graph_break():
     module = captured(lambda self, x: x * type(self.w).__module__.startswith("torch."))
     folded = fastfx.fold_constants(module)
