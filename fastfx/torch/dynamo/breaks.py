@@ -62,6 +62,7 @@ def more_graph_breaks(policy: ExceptionPolicy) -> Iterator[None]:
         (RangeVariable, "range_count", lambda *_: "it searches a range"),  # `in` would give 1.
         (lists, "iter_contains", _search_among_unknowns),
         (TensorVariable, "method_attr_requires_grad", _stale_requires_grad),
+        (TensorVariable, "call_method", _strides_of_result),
         (RandomVariable, "__init__", lambda *_, **__: "it uses one of Python's random generators"),
     ]
     for kind in (ListVariable, FrozensetVariable, SetVariable):
@@ -112,6 +113,13 @@ def _stale_requires_grad(tensor: Any, *_: Any) -> str | None:
     if tensor.requires_grad == tensor.proxy.node.meta["example_value"].requires_grad:
         return None
     return "it reads requires_grad of a tensor that was written through a view"
+
+
+def _strides_of_result(tensor: Any, tx: Any, name: str, *_: Any, **__: Any) -> str | None:
+    """Refuse to answer from a fake tensor, whose strides are not always those of the kernel."""
+    if name in ("stride", "is_contiguous") and tensor.proxy.node.op != "placeholder":
+        return "it reads the strides of a tensor that it has computed"
+    return None
 
 
 def _search_among_unknowns(items: Sequence[Any], search: Any, *_: Any, **__: Any) -> str | None:

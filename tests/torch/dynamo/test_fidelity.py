@@ -130,7 +130,7 @@ def test_pythons_random_gives_the_originals_sequence():
     ],
 )
 def test_a_tensor_that_is_changed_in_place_describes_itself_anew(change):
-    module = captured(lambda self, x: (change(x), x.shape, x.stride(), x.requires_grad))
+    module = captured(lambda self, x: (change(x), x.shape, x.requires_grad))
     with torch.enable_grad():
         assert_same(fastfx.fold_constants(module)(X), module(X))
 
@@ -151,6 +151,12 @@ def test_in_and_is_give_the_originals_bool(question, monkeypatch):
     folded = fastfx.fold_constants(module)
     for size in (4, 5):
         assert_same(folded(torch.ones(size)), module(torch.ones(size)))
+
+
+@pytest.mark.parametrize("question", [lambda x: x.is_contiguous(), torch.Tensor.stride])
+def test_the_strides_of_a_result_are_the_kernels(question):
+    module = captured(lambda self, x: question(nn.functional.logsigmoid(x.view(2, 2).t())))
+    assert_same(fastfx.fold_constants(module)(X), module(X))
 
 
 def test_a_weight_can_be_swapped_after_a_compilation():
