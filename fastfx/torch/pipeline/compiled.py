@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from typing import Any, cast
 
@@ -11,15 +11,20 @@ import torch
 from torch import Tensor, fx, nn
 
 from fastfx.ir.code.executor import Executor
-from fastfx.passes import eliminate_common_subexpressions
 from fastfx.passes.fold.cache import FoldCache
 from fastfx.torch.dialect import settings, tensors
 from fastfx.torch.dialect.dialect import TorchDialect
+from fastfx.torch.dialect.gradients import DynamoGradients
 from fastfx.torch.dialect.memory import overlap
 from fastfx.torch.fx.convert import to_fx
 from fastfx.torch.pipeline.options import FoldOptions
 from fastfx.torch.pipeline.programs import lift_constants
-from fastfx.torch.pipeline.steps import FoldResult, fold_graph, remove_dead_code
+from fastfx.torch.pipeline.steps import (
+    FoldResult,
+    fold_graph,
+    merge_subexpressions,
+    remove_dead_code,
+)
 from fastfx.torch.pipeline.working import WorkingGraph
 from fastfx.torch.watching.assumptions import Assumptions
 from fastfx.torch.watching.costs import WeightCosts
@@ -52,7 +57,7 @@ class CompiledGraph:
     ) -> None:
         dialect = _CapturedDialect(module, example_inputs, trust_versions=options.trust_versions)
         pruning = [remove_dead_code] if prune else []
-        steps = (_merge_outside_autograd, *pruning, _copy_returned_constants)
+        steps = (merge_subexpressions, *pruning, _copy_returned_constants)
         options = replace(options, rewrites=(*options.rewrites, *steps))
         result = fold_graph(
             module.graph, dialect, options, inline=False, keep_sources=True, prune=prune
@@ -165,6 +170,10 @@ class _CapturedDialect(LiveDialect):
         self._weight_ids = set(map(id, weights))
         self._storages = {w.untyped_storage() for w in weights if not tensors.obstacle(w)}
 
+    def gradient_rules(self, graph: Any) -> DynamoGradients:
+        """Keep the autograd graph under `no_grad` too, since the graph may turn gradients on."""
+        return DynamoGradients(self)
+
     def obstacle(self, tensor: Tensor) -> str | None:
         if id(tensor) not in self._weight_ids:
             return "Dynamo does not pass it to the graph as a weight"
@@ -210,26 +219,6 @@ def _copy_returned_constants(work: WorkingGraph) -> bool:
         copy.meta = dict(node.meta)
         output.replace_input_with(node, copy)
     return bool(returned)
-
-
-class _AutogradDialect(TorchDialect):
-    """Pins the nodes of the autograd graph: a merged node would get the gradients of both."""
-
-    def __init__(self, work: WorkingGraph) -> None:
-        super().__init__(work.dialect.root)
-        self.pure, self._graph = work.dialect.pure, work.graph
-
-    def pinned_nodes(self) -> Iterable[fx.Node]:
-        return [n for n in self._graph.nodes if any(t.requires_grad for t in _examples([n]))]
-
-
-def _merge_outside_autograd(work: WorkingGraph) -> bool:
-    dialect = _AutogradDialect(work)
-    return bool(eliminate_common_subexpressions(work.graph, pure=dialect.pure, dialect=dialect))
-
-
-def _examples(nodes: list[fx.Node]) -> list[Tensor]:
-    return tensors.tensors_in([node.meta.get("example_value") for node in nodes])
 
 
 def _may_alias_a_result(node: fx.Node, dialect: TorchDialect) -> bool:
