@@ -44,16 +44,19 @@ class FrozenModule(fx.GraphModule):
             type(other).report = self.report
         return other
 
-    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        """Give out each constant as a contiguous tensor of its own, which safetensors requires.
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        """Give out contiguous copies of constants and of repeated weights, as safetensors requires.
 
         The module keeps its strides, since they choose the kernels.
         """
-        super()._save_to_state_dict(destination, prefix, keep_vars)
-        for name, value in self._parameters.items():
-            if name.startswith(CONSTANT_PREFIX) and value is not None and not keep_vars:
-                dense = value.detach().clone(memory_format=torch.contiguous_format)
-                destination[prefix + name] = dense
+        state, seen = super().state_dict(*args, **kwargs), set()
+        for name, value in self.named_parameters(remove_duplicate=False):
+            key = kwargs.get("prefix", "") + name
+            is_copied = id(value) in seen or name.startswith(CONSTANT_PREFIX)
+            if is_copied and state.get(key, value) is not value:  # Not with `keep_vars`.
+                state[key] = value.detach().clone(memory_format=torch.contiguous_format)
+            seen.add(id(value))
+        return state
 
 
 def _survives_tracing(module: fx.GraphModule) -> bool:

@@ -6,7 +6,7 @@ import functools
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from typing import Any
 from unittest import mock
 
@@ -23,12 +23,13 @@ from fastfx.torch.dialect.comparing import have_same_bits
 from fastfx.torch.dialect.copies import exact_copies, is_plain
 from fastfx.torch.dialect.tensors import reachable_tensors, tensors_in
 from fastfx.torch.fx.building import graph_module
-from fastfx.torch.fx.checks import Setting, require_settings
+from fastfx.torch.fx.checks import Setting, read_setting, require_settings
 from fastfx.torch.fx.modules import is_valid_target, package_of
 from fastfx.torch.snapshot.fused import FusedCalls
+from fastfx.torch.snapshot.generators import keeping_generators, keeping_python_generators
 from fastfx.torch.snapshot.inputs import check_inputs
-from fastfx.torch.snapshot.rehearsal import keeping_generators, rehearse
-from fastfx.torch.snapshot.stand_in import stand_in
+from fastfx.torch.snapshot.rehearsal import rehearse, warm_up
+from fastfx.torch.snapshot.stand_in import leaving_no_fake_tensors, stand_in
 from fastfx.torch.snapshot.traced import caller_of
 
 # Export bakes in the answers to these, and adds no guard.
@@ -41,15 +42,18 @@ _QUESTIONS = (
 )
 # A question's name and arguments.
 _Answers = dict[tuple[str, tuple[Any, ...]], Any]
+_Exported = tuple[ExportedProgram, _Answers]
 
 
+@keeping_python_generators()
 def export_module(
     model: nn.Module, examples: Any, dynamic_shapes: Any, *, exact: bool
 ) -> fx.GraphModule:
     """Export a module, and return a GraphModule whose first nodes check what export assumed."""
     if isinstance(model, fx.GraphModule):  # Export would run its graph, and not its hooks.
         model = caller_of(model)
-    examples, calls = _without_repeats(examples), FusedCalls(model)
+    examples, calls = _without_repeats(examples), FusedCalls()
+    warm_up(model, examples)
     attempt = functools.partial(_export_for_all_sizes, model, calls, examples, dynamic_shapes)
     # With gradients off, export would not see where the model turns them off.
     with _noting_layout_questions() as layout_questions, keeping_generators((model, examples)):
@@ -73,24 +77,17 @@ def export_module(
     with graph.inserting_before(next(node for node in graph.nodes if node.op != "placeholder")):
         check_inputs(graph, program, strides=bool(layout_questions))
     asked = [Setting(getattr(torch, name), given, was) for (name, given), was in answers.items()]
-    require_settings(graph, asked)
+    require_settings(graph, dict.fromkeys([*_autocast_settings((model, examples)), *asked]))
     module = graph_module(unlifted, graph, type(model).__name__)
     module.training = model.training
     rehearse(model, module, examples, exact=exact)
     return module
 
 
-def _export(
-    attempt: Callable[[], ExportedProgram], model: nn.Module
-) -> tuple[ExportedProgram, _Answers]:
+def _export(attempt: Callable[[], _Exported], model: nn.Module) -> _Exported:
     try:
-        with (
-            settings.unobserved(),
-            torch._C._DisableAutocast(),
-            _recording_contiguous(),
-            _noting_questions() as answers,
-        ):
-            program = attempt()
+        with settings.unobserved():
+            return attempt()
     except FastfxError:
         raise
     except Exception as error:
@@ -99,12 +96,11 @@ def _export(
             f"this {type(model).__name__} cannot be frozen, because torch.export raised "
             f"{type(error).__name__}: {cause}"
         ) from error
-    return program, answers
 
 
 def _export_for_all_sizes(
     model: nn.Module, calls: FusedCalls, examples: Any, shapes: Any
-) -> ExportedProgram:
+) -> _Exported:
     """Export, if possible without taking each dynamic size to be at least 2.
 
     Under that assumption a branch on `size == 1` leaves no guard, so all ones must be refused.
@@ -116,16 +112,19 @@ def _export_for_all_sizes(
     return export()
 
 
-def _export_stand_in(
-    model: nn.Module, calls: FusedCalls, examples: Any, shapes: Any
-) -> ExportedProgram:
+def _export_stand_in(model: nn.Module, calls: FusedCalls, examples: Any, shapes: Any) -> _Exported:
     """Export a copy. A write to a tensor that export has not found is made, and also recorded."""
-    with stand_in(model) as copy:
+    with stand_in(model) as copy, leaving_no_fake_tensors(copy):
         own = set(map(id, tensors_in(copy)))
         others = [x for x in reachable_tensors(copy) if id(x) not in own and is_plain(x)]
         before = exact_copies(others)
         try:
-            with calls.recording(copy):
+            with (
+                calls.recording(copy),
+                _recording_contiguous(),
+                _recording_inference_mode(),
+                _noting_questions() as answers,
+            ):
                 program = torch.export.export(copy, *examples, dynamic_shapes=shapes, strict=False)
         finally:
             written = [x for x in others if not have_same_bits(x, before[id(x)])]
@@ -136,7 +135,15 @@ def _export_stand_in(
             f"this {type(model).__name__} cannot be frozen, because torch.export would repeat its "
             "write to a tensor that is not a buffer: make it one, or use fastfx.fold_constants"
         )
-    return program
+    return program, answers
+
+
+def _autocast_settings(values: Any) -> Iterator[Setting]:
+    """Yield the autocast that is on for some values, since export bakes in the dtypes it gives."""
+    for device in sorted({tensor.device.type for tensor in tensors_in(values)}):
+        if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
+            yield read_setting(torch.is_autocast_enabled, device)
+            yield read_setting(torch.get_autocast_dtype, device)
 
 
 def _rename_weights(program: ExportedProgram) -> None:
@@ -170,6 +177,18 @@ def _recording_contiguous() -> AbstractContextManager[Any]:
         return function(tensor, *args, **kwargs)
 
     return mock.patch.object(Tensor, "contiguous", contiguous)
+
+
+def _recording_inference_mode() -> AbstractContextManager[Any]:
+    """Have each `inference_mode` region, which export drops, recorded as a `no_grad` one."""
+    usual = torch._C._InferenceMode
+
+    @contextmanager
+    def region(enabled: bool) -> Iterator[None]:
+        with torch.no_grad() if enabled else nullcontext(), usual(enabled):
+            yield
+
+    return mock.patch.object(torch._C, "_InferenceMode", region)
 
 
 @contextmanager

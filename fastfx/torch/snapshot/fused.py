@@ -18,13 +18,14 @@ from unittest import mock
 
 import torch
 from torch import Tensor, fx, nn
+from torch._guards import TracingContext
 from torch._subclasses import FakeTensor
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 from torch.utils import _pytree as pytree
 
 from fastfx.errors import FastfxError
 from fastfx.torch.dialect.effects.modules import stock_effect
-from fastfx.torch.dialect.tensors import SCALARS, tensors_in
+from fastfx.torch.dialect.tensors import SCALARS, reachable, tensors_in
 from fastfx.torch.fx.modules import is_valid_target
 
 _FUSING = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
@@ -47,21 +48,23 @@ torch.library.register_fake(
 class FusedCalls:
     """The calls of a model's transformer modules, from before its export to after it."""
 
-    def __init__(self, model: nn.Module) -> None:
-        found = {path: _as_stock(part) for path, part in model.named_modules() if _may_fuse(part)}
-        # By path, copies that share the weights.
-        self._modules = {
-            path: copy.deepcopy(module, {id(tensor): tensor for tensor in tensors_in(module)})
-            for path, module in found.items()
-            if not stock_effect(module).unknown
-        }
-        # Each call's path, and its arguments with `...` for each tensor.
-        self._calls: list[tuple[str, Any]] = []
+    def __init__(self) -> None:
+        # Each call's target, its module, and its arguments with `...` for each tensor.
+        self._calls: list[tuple[str, nn.Module, Any]] = []
 
     @contextmanager
-    def recording(self, stand_in: nn.Module) -> Iterator[None]:
-        """Have an export of the model, or of a copy, record one operator for each call."""
-        paths = {id(stand_in.get_submodule(path)): path for path in self._modules}
+    def recording(self, model: nn.Module) -> Iterator[None]:
+        """Have an export of the model record one operator for each call."""
+        parts = list(filter(_may_fuse, reachable(model)))
+        paths = {id(part): path or "module" for path, part in model.named_modules()}
+        # If a model has a module twice, export calls proxies, which share their modules' dicts.
+        known = {}
+        for index, part in enumerate(parts):
+            if not stock_effect(stock := _as_stock(part)).unknown:
+                path = paths.get(id(part))
+                target = path if path and is_valid_target(path) else f"_called_{index}"
+                weights = {id(tensor): tensor for tensor in tensors_in(stock)}
+                known[id(vars(part))] = part, target, copy.deepcopy(stock, weights)
         thread = threading.get_ident()
 
         def wrap(usual: Callable[..., Any]) -> Callable[..., Any]:
@@ -70,9 +73,11 @@ class FusedCalls:
                 # Dynamo traces the bodies of control flow, also in the original.
                 if torch.compiler.is_dynamo_compiling() or threading.get_ident() != thread:
                     return usual(module, *args, **kwargs)
-                call, path = functools.partial(usual, module), paths.get(id(module))
-                if path is not None and _is_unchanged(_as_stock(module), self._modules[path]):
-                    return self._record(path, call, args, kwargs)
+                call = functools.partial(usual, module)
+                if id(vars(module)) in known:
+                    part, target, kept = known[id(vars(module))]
+                    if _is_unchanged(_as_stock(part), kept):
+                        return self._record(target, kept, call, args, kwargs)
                 if _pads_with_zeros(
                     module, inspect.signature(call).bind(*args, **kwargs).arguments
                 ):
@@ -82,18 +87,22 @@ class FusedCalls:
             return forward
 
         with ExitStack() as stack:
-            for kind in {*map(_stock_class, filter(_may_fuse, stand_in.modules()))}:
+            for kind in set(map(_stock_class, parts)):
                 stack.enter_context(mock.patch.object(kind, "forward", wrap(kind.forward)))
             yield
 
-    def _record(self, path: str, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        index = len(self._calls)
-        self._calls.append((path, pytree.tree_map_only(Tensor, lambda _: ..., (args, kwargs))))
-        with disable_proxy_modes_tracing():
+    def _record(
+        self, target: str, module: nn.Module, call: Callable[..., Any], args: Any, kwargs: Any
+    ) -> Any:
+        index, arguments = len(self._calls), (args, kwargs)
+        self._calls.append((target, module, pytree.tree_map_only(Tensor, lambda _: ..., arguments)))
+        # The module will be called, so what its code asks about sizes needs no guard.
+        fake_mode: Any = TracingContext.get().fake_mode
+        with disable_proxy_modes_tracing(), fake_mode.shape_env.suppress_guards():
             result = call(*args, **kwargs)
         token = _results.set(_tensors(result))
         try:
-            recorded = iter(_CALL(index, _tensors((args, kwargs))))
+            recorded = iter(_CALL(index, _tensors(arguments)))
         finally:
             _results.reset(token)
         return pytree.tree_map_only(Tensor, lambda _: next(recorded), result)
@@ -108,9 +117,7 @@ class FusedCalls:
 
     def _restore(self, owner: fx.GraphModule, node: Any) -> None:
         index, inputs = node.args[0], iter(node.args[1])
-        path, arguments = self._calls[index]
-        module, path = self._modules[path], path or "module"
-        node.op, node.target = "call_module", path if is_valid_target(path) else f"_called_{index}"
+        node.op, (node.target, module, arguments) = "call_module", self._calls[index]
         node.args, node.kwargs = pytree.tree_map(
             lambda x: next(inputs) if x is ... else x, arguments
         )
@@ -127,8 +134,8 @@ def _tensors(tree: Any) -> list[Tensor]:
     return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, Tensor)]
 
 
-def _may_fuse(module: nn.Module) -> bool:
-    if not (isinstance(module, _FUSING) and torch.backends.mha.get_fastpath_enabled()):
+def _may_fuse(module: Any) -> bool:
+    if not (issubclass(type(module), _FUSING) and torch.backends.mha.get_fastpath_enabled()):
         return False
     return any(
         isinstance(part, nn.MultiheadAttention) and part.batch_first and not part.training

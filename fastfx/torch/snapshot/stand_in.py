@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import copy
 import operator
-from collections import deque
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FunctionType, ModuleType
 from typing import Any
 
 from torch import Tensor, fx, nn
+from torch._subclasses import FakeTensor
 
 from fastfx.torch.dialect.tensors import SCALARS, reachable, tensors_in
-from fastfx.torch.fx.modules import shallow_copy
 
 _CONTAINERS = (dict, list, set, deque)
 
@@ -35,12 +35,28 @@ def stand_in(model: nn.Module, tensors: dict[int, Any] | None = None) -> Iterato
         yield model
     finally:
         for container, contents in saved:
-            _refill(container, contents)
+            if _has_changed(container, contents):
+                _refill(container, contents)
+
+
+@contextmanager
+def leaving_no_fake_tensors(model: nn.Module) -> Iterator[None]:
+    """Restore each container that is left with a fake tensor, such as a hook's global list."""
+    plain = (*_CONTAINERS, OrderedDict, defaultdict)
+    saved = [(each, _contents(each)) for each in reachable(model) if type(each) in plain]
+    try:
+        yield
+    finally:
+        for container, contents in saved:
+            if _has_changed(container, contents) and any(
+                isinstance(each, FakeTensor) for each in tensors_in(_contents(container))
+            ):
+                _refill(container, contents)
 
 
 def _copy(model: nn.Module, tensors: dict[int, Any]) -> tuple[nn.Module, list[Any]]:
     """Return a copy, and the containers and objects with attributes that it has copies of."""
-    copies = {id(module): shallow_copy(module) for module in model.modules()}
+    copies = {id(module): _shallow_copy(module) for module in model.modules()}
     shared = (*tensors_in(model), *_resources(model))
     memo: dict[int, Any] = {id(each): each for each in shared} | tensors | copies
     for each in copies.values():
@@ -51,6 +67,13 @@ def _copy(model: nn.Module, tensors: dict[int, Any]) -> tuple[nn.Module, list[An
                 memo[id(value)] = value
     copied = [*model.modules(), *map(vars, model.modules()), *memo.get(id(memo), ())]
     return copies[id(model)], list(filter(_has_state, copied))
+
+
+def _shallow_copy(module: nn.Module) -> nn.Module:
+    """Copy a module's members into one of its `__class__`: for a folded module, its model's."""
+    duplicate = object.__new__(module.__class__)
+    vars(duplicate).update(vars(module))
+    return duplicate
 
 
 def _has_state(item: Any) -> bool:
@@ -65,10 +88,12 @@ def _contents(container: Any) -> list[Any]:
     return list(container)
 
 
-def _refill(container: Any, contents: list[Any]) -> None:
+def _has_changed(container: Any, contents: list[Any]) -> bool:
     now = _contents(container)
-    if len(now) == len(contents) and all(map(operator.is_, now, contents)):
-        return
+    return len(now) != len(contents) or not all(map(operator.is_, now, contents))
+
+
+def _refill(container: Any, contents: list[Any]) -> None:
     container.clear()
     if isinstance(container, dict):
         container.update(dict(zip(contents[::2], contents[1::2], strict=True)))

@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch import nn
 from torch.export import Dim
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.utils import parametrizations
 
 import fastfx
@@ -186,3 +187,60 @@ def test_state_beside_a_nested_tensor_is_checked():
     module.count = 0
     with pytest.raises(fastfx.FastfxError, match="second call"):
         fastfx.freeze(module, (X, PADDING))
+
+
+def in_and_out_of_a_region(self, x, padding):
+    with torch.inference_mode():
+        x = encoding(self, x, padding)
+    return encoding(self, x.clone(), padding)
+
+
+def through_a_list(self, x, padding):
+    return self.part[0](x @ self.w.exp(), src_key_padding_mask=padding)
+
+
+def tied():
+    part = encoder()
+    part.layers[1] = part.layers[0]
+    return part
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        (encoding, tied),
+        (in_and_out_of_a_region, layer),
+        (through_a_list, lambda: [layer().eval()]),
+        (encoding, lambda: fastfx.fold_constants(layer())),
+    ],
+)
+def test_a_module_stays_a_call_however_it_is_held(case):
+    module = build(*case)
+    frozen = fastfx.freeze(module, (X, PADDING))
+    safetensors = pytest.importorskip("safetensors.torch")
+    frozen.load_state_dict(safetensors.load(safetensors.save(frozen.state_dict())))
+    assert_same_in_each_grad_mode(frozen, module, X, PADDING)
+
+
+def test_only_the_models_own_code_constrains_sizes():
+    def forward(self, x):
+        y = self.part(x)
+        return y * 2 if x.size(1) == 1 else y
+
+    module = build(forward, layer)
+    frozen = fastfx.freeze(module, (X,), dynamic_shapes=[{0: Dim.AUTO, 1: Dim.AUTO}])
+    assert_same_in_each_grad_mode(frozen, module, X[:1])
+    with pytest.raises(AssertionError, match=r"x\.size\(1\)"):
+        frozen(X[:, :1])
+
+
+@pytest.mark.parametrize("region", [torch.enable_grad, lambda: sdpa_kernel(SDPBackend.MATH)])
+def test_a_region_that_export_drops_is_refused_if_it_changes_bits(region):
+    def forward(self, x):
+        with region():
+            return self.part(x)
+
+    with pytest.raises(fastfx.FastfxError, match="a setting that its code makes"):
+        fastfx.freeze(build(forward, layer), (X,))
+    module = build(forward, nn.Tanh)
+    assert torch.equal(fastfx.freeze(module, (X,))(X), module(X))

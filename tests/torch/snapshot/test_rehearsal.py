@@ -1,10 +1,12 @@
 """`freeze` refuses a module whose calls do something that its exported graph would not."""
 
+import functools
 import random
 import threading
 import weakref
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -202,3 +204,33 @@ def test_state_beside_control_flow_is_checked():
 
     with pytest.raises(fastfx.FastfxError, match="second call"):
         fastfx.freeze(build(forward), (X,))
+
+
+def test_no_fake_tensor_stays_in_a_cache_or_a_hooks_list():
+    table, taps = functools.cache(lambda size: torch.tensor([2.0]).repeat(size).sin_()), []
+    module = model(lambda self, x: self.part(x) * table(4), part=nn.Linear(4, 4))
+    module.part.register_forward_hook(lambda _, given, result: taps.append(result))
+    frozen = fastfx.freeze(module, (X,))
+    assert {type(each) for each in (table(4), *taps)} == {torch.Tensor}
+    assert_same(frozen(X), module(X))
+
+
+def test_a_tensor_of_another_python_module_is_not_written():
+    library = ModuleType("library")
+    library.total = torch.zeros(4, 4)
+    fastfx.freeze(model(lambda self, x: library.total.add_(x) * 2), (X,))
+    assert not library.total.any()
+
+
+def test_no_generator_advances():
+    generator = torch.Generator()
+
+    def forward(self, x):
+        return x + torch.rand(4, generator=generator) * (random.random() + np.random.rand() < 2)
+
+    def states():
+        return generator.get_state().tolist(), random.getstate(), repr(np.random.get_state()[2:])
+
+    before = states()
+    fastfx.freeze(model(forward), (X,))
+    assert states() == before

@@ -241,3 +241,16 @@ def test_a_tensor_without_values_is_named():
         x = torch.ones(2, 4)
     with pytest.raises(fastfx.FastfxError, match="no values"):
         fastfx.freeze(module, (x,))
+
+
+def test_a_module_that_is_frozen_under_autocast_runs_under_it():
+    def forward(self, x):
+        y = x @ self.w
+        return y.float() + x.to(y.dtype) * (2 if torch.is_autocast_enabled("cpu") else 1)
+
+    module = build(forward)
+    with torch.autocast("cpu"):
+        frozen = fastfx.freeze(module, (X,))
+        assert_same(frozen(X), module(X))
+    with pytest.raises(AssertionError, match="is_autocast_enabled"):
+        frozen(X)
