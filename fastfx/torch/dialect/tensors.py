@@ -87,7 +87,8 @@ def _references(item: Any) -> list[Any]:
         named = [] if is_torchs else [scope.get(name) for name in _names_in(item.__code__)]
         return [*named, item.__closure__, item.__defaults__, item.__kwdefaults__]
     if isinstance(item, nn.Module) and not isinstance(item, fx.GraphModule):
-        return [vars(item), *_methods_of_a_call(item.__class__)]
+        # The collector also finds what slots hold.
+        return [vars(item), *gc.get_referents(item), *_methods_of_a_call(item.__class__)]
     # The collector does not look into an instance's dict whose values are stored in the instance.
     return list(item.values()) if isinstance(item, dict) else gc.get_referents(item)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import copyreg
 import operator
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Iterator
@@ -73,6 +74,9 @@ def _shallow_copy(module: nn.Module) -> nn.Module:
     """Copy a module's members into one of its `__class__`: for a folded module, its model's."""
     duplicate = object.__new__(module.__class__)
     vars(duplicate).update(vars(module))
+    for slot in copyreg._slotnames(type(duplicate)):  # type: ignore[attr-defined]
+        if hasattr(module, slot):
+            object.__setattr__(duplicate, slot, getattr(module, slot))
     return duplicate
 
 

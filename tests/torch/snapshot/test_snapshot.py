@@ -254,3 +254,9 @@ def test_a_module_that_is_frozen_under_autocast_runs_under_it():
         assert_same(frozen(X), module(X))
     with pytest.raises(AssertionError, match="is_autocast_enabled"):
         frozen(X)
+
+
+def test_a_part_may_be_a_folded_graph():
+    part = fastfx.fold_constants(torch.fx.symbolic_trace(nn.Linear(4, 4)))
+    module = nn.Sequential(part)
+    assert_same(fastfx.freeze(module, (X,))(X), module(X))
