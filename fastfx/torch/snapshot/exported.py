@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import functools
-import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any
 from unittest import mock
 
@@ -23,26 +22,17 @@ from fastfx.torch.dialect.comparing import have_same_bits
 from fastfx.torch.dialect.copies import exact_copies, is_plain
 from fastfx.torch.dialect.tensors import reachable_tensors, tensors_in
 from fastfx.torch.fx.building import graph_module
-from fastfx.torch.fx.checks import Setting, read_setting, require_settings
-from fastfx.torch.fx.modules import is_valid_target, package_of
+from fastfx.torch.fx.checks import require_settings
+from fastfx.torch.fx.modules import is_valid_target
 from fastfx.torch.snapshot.fused import FusedCalls
 from fastfx.torch.snapshot.generators import keeping_generators, keeping_python_generators
 from fastfx.torch.snapshot.inputs import check_inputs
+from fastfx.torch.snapshot.questions import Questions, calling_package, noting_questions
 from fastfx.torch.snapshot.rehearsal import rehearse, warm_up
 from fastfx.torch.snapshot.stand_in import leaving_no_fake_tensors, stand_in
 from fastfx.torch.snapshot.traced import caller_of
 
-# Export bakes in the answers to these, and adds no guard.
-_QUESTIONS = (
-    "is_grad_enabled",
-    "is_inference_mode_enabled",
-    "is_autocast_enabled",
-    "get_autocast_dtype",
-    "get_default_dtype",
-)
-# A question's name and arguments.
-_Answers = dict[tuple[str, tuple[Any, ...]], Any]
-_Exported = tuple[ExportedProgram, _Answers]
+_Exported = tuple[ExportedProgram, Questions]
 
 
 @keeping_python_generators()
@@ -56,11 +46,11 @@ def export_module(
     warm_up(model, examples)
     attempt = functools.partial(_export_for_all_sizes, model, calls, examples, dynamic_shapes)
     # With gradients off, export would not see where the model turns them off.
-    with _noting_layout_questions() as layout_questions, keeping_generators((model, examples)):
+    with keeping_generators((model, examples)):
         with torch.inference_mode(False), torch.enable_grad():
-            program, answers = _export(attempt, model)
-        if any(getattr(torch, name)(*given) != was for (name, given), was in answers.items()):
-            program, answers = _export(attempt, model)
+            program, questions = _export(attempt, model)
+        if any(each.getter(*each.args) != each.value for each in questions.settings):
+            program, questions = _export(attempt, model)
 
     _rename_weights(program)
     unlifted = program.module(check_guards=False)
@@ -75,9 +65,8 @@ def export_module(
         if (first := next(iter(graph.nodes))) is not node:
             first.prepend(node)
     with graph.inserting_before(next(node for node in graph.nodes if node.op != "placeholder")):
-        check_inputs(graph, program, strides=bool(layout_questions))
-    asked = [Setting(getattr(torch, name), given, was) for (name, given), was in answers.items()]
-    require_settings(graph, dict.fromkeys([*_autocast_settings((model, examples)), *asked]))
+        check_inputs(graph, program, strides=questions.strides)
+    require_settings(graph, questions.assumed())
     module = graph_module(unlifted, graph, type(model).__name__)
     module.training = model.training
     rehearse(model, module, examples, exact=exact)
@@ -123,7 +112,7 @@ def _export_stand_in(model: nn.Module, calls: FusedCalls, examples: Any, shapes:
                 calls.recording(copy),
                 _recording_contiguous(),
                 _recording_inference_mode(),
-                _noting_questions() as answers,
+                noting_questions() as questions,
             ):
                 program = torch.export.export(copy, *examples, dynamic_shapes=shapes, strict=False)
         finally:
@@ -135,15 +124,7 @@ def _export_stand_in(model: nn.Module, calls: FusedCalls, examples: Any, shapes:
             f"this {type(model).__name__} cannot be frozen, because torch.export would repeat its "
             "write to a tensor that is not a buffer: make it one, or use fastfx.fold_constants"
         )
-    return program, answers
-
-
-def _autocast_settings(values: Any) -> Iterator[Setting]:
-    """Yield the autocast that is on for some values, since export bakes in the dtypes it gives."""
-    for device in sorted({tensor.device.type for tensor in tensors_in(values)}):
-        if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
-            yield read_setting(torch.is_autocast_enabled, device)
-            yield read_setting(torch.get_autocast_dtype, device)
+    return program, questions
 
 
 def _rename_weights(program: ExportedProgram) -> None:
@@ -172,7 +153,7 @@ def _recording_contiguous() -> AbstractContextManager[Any]:
     usual, thread = Tensor.contiguous, threading.get_ident()
 
     def contiguous(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
-        is_models = _calling_package() != "torch" and threading.get_ident() == thread
+        is_models = calling_package() != "torch" and threading.get_ident() == thread
         function = torch.ops.aten.contiguous.default if is_models else usual
         return function(tensor, *args, **kwargs)
 
@@ -189,49 +170,3 @@ def _recording_inference_mode() -> AbstractContextManager[Any]:
             yield
 
     return mock.patch.object(torch._C, "_InferenceMode", region)
-
-
-@contextmanager
-def _noting_layout_questions() -> Iterator[set[str]]:
-    """Collect what code outside PyTorch asks about strides, whose answers export bakes in."""
-    asked: set[str] = set()
-
-    def noting(name: str, usual: Callable[..., Any]) -> Callable[..., Any]:
-        def ask(*args: Any, **kwargs: Any) -> Any:
-            if _calling_package() not in ("torch", "fastfx"):
-                asked.add(name)
-            return usual(*args, **kwargs)
-
-        return ask
-
-    with ExitStack() as stack:
-        for name in ("is_contiguous", "stride"):
-            stack.enter_context(
-                mock.patch.object(Tensor, name, noting(name, getattr(Tensor, name)))
-            )
-        yield asked
-
-
-def _calling_package() -> str:
-    """Return the top package of the code that called the caller."""
-    return package_of(sys._getframe(2).f_globals.get("__name__"))
-
-
-@contextmanager
-def _noting_questions() -> Iterator[_Answers]:
-    """Collect what code outside PyTorch asks, in this thread, about the caller's settings."""
-    answers: _Answers = {}
-    thread = threading.get_ident()
-
-    def ask(name: str, usual: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if _calling_package() not in ("torch", "fastfx") and threading.get_ident() == thread:
-            answers[name, (*args, *kwargs.values())] = None
-        return usual(*args, **kwargs)
-
-    with ExitStack() as stack:
-        for name in _QUESTIONS:
-            noting = functools.partial(ask, name, getattr(torch, name))
-            stack.enter_context(mock.patch.object(torch, name, noting))
-        yield answers
-    # Asked again, outside any region that the model had opened.
-    answers.update({(name, given): getattr(torch, name)(*given) for name, given in answers})

@@ -50,6 +50,7 @@ class _OnCopies(TorchDispatchMode):
         outputs: Those of each call that has run.
         fused: How often a transformer module has taken its fused path.
         settings: The grad modes and global settings under which operators have run.
+        attention: The kernels that attention has used.
     """
 
     supports_higher_order_operators = True
@@ -59,6 +60,7 @@ class _OnCopies(TorchDispatchMode):
         self._copies, self.fused = copies, 0
         self.outputs: list[list[Any]] = []
         self.settings: set[Any] = set()
+        self.attention: set[Any] = set()
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -72,6 +74,8 @@ class _OnCopies(TorchDispatchMode):
         result = func(*args, **kwargs)
         self.fused += func.__name__.startswith(_FUSED)
         self.settings.add((torch.is_grad_enabled(), settings.settings()))
+        if func.__name__.startswith("_scaled_dot_product"):
+            self.attention.add(func)
         if func.namespace == "aten" and "empty" in func.__name__ and is_plain(result):
             result.untyped_storage().fill_(0)
         return result
@@ -133,7 +137,8 @@ def rehearse(model: nn.Module, captured: fx.GraphModule, examples: Any, *, exact
             )
     if exact and not original.settings <= graph.settings:
         for first, second in (graph, original), run_both(gradients=True):
-            if not all(map(have_same_bits, first.outputs, second.outputs)):
+            is_alike = all(map(have_same_bits, first.outputs, second.outputs))
+            if not is_alike or first.attention != second.attention:
                 raise FastfxError(_SETS.format(type(model).__name__))
 
 

@@ -244,3 +244,12 @@ def test_a_region_that_export_drops_is_refused_if_it_changes_bits(region):
         fastfx.freeze(build(forward, layer), (X,))
     module = build(forward, nn.Tanh)
     assert torch.equal(fastfx.freeze(module, (X,))(X), module(X))
+
+
+def test_another_kernel_for_attention_is_refused_whatever_the_examples_hold():
+    def forward(self, x):
+        with sdpa_kernel(SDPBackend.MATH):
+            return nn.functional.scaled_dot_product_attention(x, x, x)
+
+    with pytest.raises(fastfx.FastfxError, match="a setting that its code makes"):
+        fastfx.freeze(model(forward), (torch.zeros(1, 2, 5, 16),))

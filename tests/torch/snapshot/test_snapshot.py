@@ -256,6 +256,33 @@ def test_a_module_that_is_frozen_under_autocast_runs_under_it():
         frozen(X)
 
 
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda x, y: x.to(y.dtype),
+        lambda x, y: x.to(y),
+        lambda x, y: y.new_tensor([0.1]),
+        lambda x, y: x.clamp(max=0.5) if y.dtype is torch.float16 else x,
+        lambda x, y: x * y.element_size(),
+    ],
+)
+def test_a_dtype_that_autocast_may_choose_is_checked_once_the_code_reads_it(use):
+    module = build(lambda self, x: use(x, x @ self.w))
+    frozen = fastfx.freeze(module, (X,))
+    assert_same(frozen(X), module(X))
+    with torch.autocast("cpu"):
+        assert_refuses(frozen, "is_autocast_enabled", X)
+
+
+@pytest.mark.parametrize("is_on", [False, True])
+def test_a_module_that_reads_no_such_dtype_serves_under_any_autocast(is_on):
+    module = build(lambda self, x: x @ self.w + torch.ones(4, dtype=self.w.dtype))
+    with torch.autocast("cpu", enabled=is_on):
+        frozen = fastfx.freeze(module, (X,))
+    with torch.autocast("cpu", enabled=not is_on):
+        assert_same(frozen(X), module(X))
+
+
 def test_a_part_may_be_a_folded_graph():
     part = fastfx.fold_constants(torch.fx.symbolic_trace(nn.Linear(4, 4)))
     module = nn.Sequential(part)
