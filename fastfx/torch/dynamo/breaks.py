@@ -13,9 +13,11 @@ from unittest import mock
 import torch
 from torch._dynamo.exc import unimplemented
 from torch._dynamo.output_graph import SubgraphTracer
+from torch._dynamo.side_effects import SideEffects
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase
 from torch._dynamo.variables import (
     BuiltinVariable,
+    DeletedVariable,
     ListVariable,
     RandomVariable,
     RangeVariable,
@@ -50,6 +52,7 @@ _REGIONS = (
 @contextmanager
 def more_graph_breaks(policy: ExceptionPolicy) -> Iterator[None]:
     """Put a check in front of some of Dynamo's methods. It takes their arguments."""
+    reversed_lists: list[Any] = []
     checks: list[tuple[Any, str, Callable[..., str | None]]] = [
         (SubgraphTracer, "create_proxy", functools.partial(_operator, policy)),
         (InstructionTranslatorBase, "enter_ctx", _with_block),
@@ -61,6 +64,9 @@ def more_graph_breaks(policy: ExceptionPolicy) -> Iterator[None]:
         (RangeVariable, "__init__", _range_without_step),
         (RangeVariable, "range_count", lambda *_: "it searches a range"),  # `in` would give 1.
         (lists, "iter_contains", _search_among_unknowns),
+        (lists.BaseListVariable, "call_method", functools.partial(_list_method, reversed_lists)),
+        (SideEffects, "mutation", functools.partial(_write_to_reversed, reversed_lists)),
+        (SideEffects, "store_attr", _deletion),
         (TensorVariable, "method_attr_requires_grad", _stale_requires_grad),
         (TensorVariable, "call_method", _strides_of_result),
         (RandomVariable, "__init__", lambda *_, **__: "it uses one of Python's random generators"),
@@ -127,10 +133,29 @@ def _search_among_unknowns(items: Sequence[Any], search: Any, *_: Any, **__: Any
     if search.is_constant_none():
         return None
     if any(each.is_tensor() for each in (search, *items)):
-        return "Python's in branches on the value of a tensor"
+        return "a search in a list branches on the value of a tensor"
     if search.is_python_constant() and not all(each.is_python_constant() for each in items):
         return "it looks for a constant among values that vary"
     return None
+
+
+def _list_method(
+    reversed_lists: list[Any], variable: Any, tx: Any, name: str, args: Any = (), *_: Any, **__: Any
+) -> str | None:
+    """Refuse a `count` as an `in` is refused, and note a list of which `reversed` takes a copy."""
+    if name == "__reversed__":
+        reversed_lists.append(variable)
+    return _search_among_unknowns(variable.items, args[0]) if name == "count" and args else None
+
+
+def _write_to_reversed(reversed_lists: list[Any], _: Any, variable: Any) -> str | None:
+    is_reversed = any(variable is each for each in reversed_lists)
+    return "it changes a list that it has passed to reversed" if is_reversed else None
+
+
+def _deletion(_: Any, owner: Any, name: str, value: Any, *__: Any, **___: Any) -> str | None:
+    """Refuse a `del`, since an attribute that is set again would keep its place in `vars`."""
+    return f"it deletes the attribute {name}" if type(value) is DeletedVariable else None
 
 
 def _with_block(frame: Any, context: Any, instruction: Any) -> str | None:

@@ -217,3 +217,25 @@ def test_an_assertion_on_a_tensor_raises_the_originals_error():
     folded = fastfx.fold_constants(captured(lambda self, x: torch._assert(x[0] > 0, "negative")))
     with pytest.raises(AssertionError, match="negative"):
         folded(X)
+
+
+def writing_while_reversed(self, x):
+    parts, total = [x, x + 1, x + 2], 0
+    for part in reversed(parts):
+        parts[0], total = part * 2, total + part
+    return total
+
+
+def setting_again(self, x):
+    del self.first
+    self.first = 1
+    return [name for name in vars(self) if name in ("first", "second")]
+
+
+@pytest.mark.parametrize(
+    "body", [writing_while_reversed, setting_again, lambda self, x: [x.sum()].count(x.sum())]
+)
+def test_lists_and_attributes_behave_as_pythons(body):
+    folded, module = (captured(body, first=1, second=2) for _ in range(2))
+    module.load_state_dict(folded.state_dict())
+    assert_same(fastfx.fold_constants(folded)(X), module(X))
