@@ -66,7 +66,7 @@ def more_graph_breaks(policy: ExceptionPolicy) -> Iterator[None]:
         (lists, "iter_contains", _search_among_unknowns),
         (lists.BaseListVariable, "call_method", functools.partial(_list_method, reversed_lists)),
         (SideEffects, "mutation", functools.partial(_write_to_reversed, reversed_lists)),
-        (SideEffects, "store_attr", _deletion),
+        (SideEffects, "store_attr", _store_after_deletion),
         (TensorVariable, "method_attr_requires_grad", _stale_requires_grad),
         (TensorVariable, "call_method", _strides_of_result),
         (RandomVariable, "__init__", lambda *_, **__: "it uses one of Python's random generators"),
@@ -153,9 +153,10 @@ def _write_to_reversed(reversed_lists: list[Any], _: Any, variable: Any) -> str 
     return "it changes a list that it has passed to reversed" if is_reversed else None
 
 
-def _deletion(_: Any, owner: Any, name: str, value: Any, *__: Any, **___: Any) -> str | None:
-    """Refuse a `del`, since an attribute that is set again would keep its place in `vars`."""
-    return f"it deletes the attribute {name}" if type(value) is DeletedVariable else None
+def _store_after_deletion(effects: Any, owner: Any, name: str, *_: Any, **__: Any) -> str | None:
+    """Refuse to set a deleted attribute again, since it would keep its old place in `vars`."""
+    pending = effects.store_attr_mutations.get(owner, {}).get(name)
+    return f"it deletes {name} and sets it again" if type(pending) is DeletedVariable else None
 
 
 def _with_block(frame: Any, context: Any, instruction: Any) -> str | None:
