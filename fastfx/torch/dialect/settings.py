@@ -76,10 +76,22 @@ def settings() -> tuple[Hashable, ...]:
         key += [_hashable(read()) for read in _ACCELERATOR_READERS]
         key.append(torch.cuda.is_initialized() and torch.cuda.current_device())
     for device_type in _DEVICE_TYPES:
-        key.append(torch.is_autocast_enabled(device_type) and torch.get_autocast_dtype(device_type))
+        key.append(
+            torch.is_autocast_enabled(device_type)
+            and (torch.get_autocast_dtype(device_type), caches_casts(device_type))
+        )
     if torch._C._len_torch_function_stack():
         key += [mode.device for mode in _function_modes() if type(mode) is DeviceContext]
     return tuple(key)
+
+
+def caches_casts(device_type: str) -> bool:
+    """Tell whether autocast keeps its casts of trainable float32 weights until its region ends."""
+    return (
+        torch.is_autocast_enabled(device_type)
+        and torch.is_autocast_cache_enabled()
+        and not torch.is_inference_mode_enabled()
+    )
 
 
 def _hashable(value: Any) -> Hashable:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager
 from typing import Any
 
+import torch
 from torch import Tensor, fx, nn
 from torch.fx._lazy_graph_module import _LazyGraphModule
 
@@ -14,12 +15,17 @@ from fastfx.passes.fold.plan import FoldPlan
 from fastfx.torch.dialect import tensors
 from fastfx.torch.dialect.dialect import GRAPH_MODULES, TorchDialect, has_generated_forward
 from fastfx.torch.dialect.effects.modules import functions_called_by
-from fastfx.torch.dialect.settings import computing_constants
+from fastfx.torch.dialect.settings import caches_casts, computing_constants
 from fastfx.torch.fx.modules import HOOKS
 from fastfx.torch.watching.assumptions import Assumptions
 from fastfx.torch.watching.costs import WeightCosts
 from fastfx.torch.watching.patches import functions_named_by, is_foreign, patched_method
 from fastfx.torch.watching.stamps import Stamp
+
+_CACHED = (
+    "autocast may use a cached cast of its weight, which a write leaves as it was: use "
+    "inference_mode, requires_grad_(False), cache_enabled=False or trust_versions=True"
+)
 
 
 class LiveDialect(TorchDialect):
@@ -55,7 +61,10 @@ class LiveDialect(TorchDialect):
             self._patches[kind] = patched_method(*map(vars, kind.__mro__))
         if name := self._patches[kind] or patched_method(vars(tensor)):
             return f"its {name} method is monkeypatched"
-        return super().obstacle(tensor) or why_unwatchable(tensor, self.trust_versions)
+        reason = super().obstacle(tensor) or why_unwatchable(tensor, self.trust_versions)
+        if not (reason or self.trust_versions) and tensor.requires_grad:
+            return _CACHED if tensor.dtype is torch.float32 and caches_casts("cpu") else None
+        return reason
 
     def evaluating(self) -> AbstractContextManager[Any]:
         return computing_constants(keep_autocast=True)
