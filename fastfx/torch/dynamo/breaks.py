@@ -67,6 +67,7 @@ def more_graph_breaks(policy: ExceptionPolicy) -> Iterator[None]:
         (lists.BaseListVariable, "call_method", functools.partial(_list_method, reversed_lists)),
         (SideEffects, "mutation", functools.partial(_write_to_reversed, reversed_lists)),
         (SideEffects, "store_attr", _store_after_deletion),
+        (SideEffects, "store_instance_dict_attr", _store_after_deletion),
         (TensorVariable, "method_attr_requires_grad", _stale_requires_grad),
         (TensorVariable, "call_method", _strides_of_result),
         (RandomVariable, "__init__", lambda *_, **__: "it uses one of Python's random generators"),
