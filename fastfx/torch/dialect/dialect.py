@@ -192,15 +192,11 @@ class TorchDialect(Dialect):
         return [node for node in calls if is_impure_in_training(self.attribute(node.target))]
 
     def _defining_sizes(self, graph: Any) -> Iterable[Any]:
-        """Return the nodes that define a symbolic size and their inputs, if those will be retraced.
-
-        PyTorch finds one size in one tensor, and fails where the metadata has two.
-        """
+        """Return the `defining_sizes` of a graph, if it will be retraced."""
         has_examples = not {"val", "example_value"}.isdisjoint(first_meta(graph))
         if not is_being_compiled(graph) and (self.trainable or not has_examples):
             return ()
-        defining = [node for node in graph.nodes if "unbacked_bindings" in node.meta]
-        return [each for node in defining for each in (node, *node.all_input_nodes)]
+        return defining_sizes(graph)
 
     def _noting_unknown(self, effect: Effect, target: Any, code: Any) -> Effect:
         if not effect.unknown:
@@ -374,6 +370,15 @@ class TorchDialect(Dialect):
         return (
             self.obstacle(value) or (is_dequantized(node, value) and DEQUANTIZES.unfoldable) or None
         )
+
+
+def defining_sizes(graph: Any) -> set[Any]:
+    """Return the nodes that define a symbolic size, and their inputs.
+
+    When it retraces, PyTorch finds one size in one tensor, and fails where the metadata has two.
+    """
+    defining = [node for node in graph.nodes if "unbacked_bindings" in node.meta]
+    return {each for node in defining for each in (node, *node.all_input_nodes)}
 
 
 def runs_its_graph(module: Any) -> bool:

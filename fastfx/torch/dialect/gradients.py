@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -106,7 +107,7 @@ class TorchGradients(GradientRules):
             dialect = self._dialect
             value = dialect.attribute(target)
             if dialect.is_computed(target):
-                found = dialect.root is None or reaches_trainable(dialect.root)
+                found = self._may_compute_a_gradient
             elif isinstance(value, fx.GraphModule | GraphModule):
                 is_vouched_for = target in dialect.pure  # It may do more than its graph shows.
                 found = self._starts_inside(value) or (is_vouched_for and reaches_trainable(value))
@@ -114,6 +115,11 @@ class TorchGradients(GradientRules):
                 found = reaches_trainable(value)
             self._sources[target] = found
         return self._sources[target]
+
+    @cached_property
+    def _may_compute_a_gradient(self) -> bool:
+        """Whether an attribute that is computed, as by a parametrization, may have a gradient."""
+        return self._dialect.root is None or reaches_trainable(self._dialect.root)
 
     def _starts_inside(self, module: Any) -> bool:
         dialect = copy.copy(self._dialect)

@@ -19,6 +19,7 @@ from torch.export.graph_signature import (
 from fastfx.errors import FastfxError
 from fastfx.passes.fold.names import unused_names
 from fastfx.torch.dialect.baked import BakedDialect
+from fastfx.torch.dialect.dialect import defining_sizes
 from fastfx.torch.fx.checks import Setting
 from fastfx.torch.fx.frozen import CONSTANT_PREFIX
 
@@ -60,10 +61,8 @@ class ProgramDialect(BakedDialect):
         return dict(zip(placeholders, specs, strict=True))
 
     def pinned_nodes(self) -> Iterable[fx.Node]:
-        """Return the nodes that define a symbolic size, or that a preserved module needs.
-
-        The inputs of the former count too: PyTorch cannot retrace two sizes found in one tensor.
-        """
+        """Return the `defining_sizes`, and the nodes that a preserved module needs."""
+        sizes = defining_sizes(self.program.graph)
         # The first entry is the program itself.
         preserved = [entry for entry in self.program.module_call_graph[1:] if entry.signature]
         paths = {entry.fqn.partition("@")[0] for entry in preserved}
@@ -72,7 +71,7 @@ class ProgramDialect(BakedDialect):
         return [
             self._copies.get(node, node)
             for node in self.program.graph.nodes
-            if any("unbacked_bindings" in each.meta for each in (node, *node.users))
+            if node in sizes
             or node.name in names
             or (paths and any(p in paths for p, _ in node.meta.get("nn_module_stack", {}).values()))
         ]

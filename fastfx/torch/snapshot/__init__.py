@@ -21,7 +21,7 @@ def capture_for_freezing(
     example_kwargs: Mapping[str, Any] | None = None,
     dynamic_shapes: Any = None,
     *,
-    exact: bool = True,
+    exact: bool,
 ) -> Any:
     """Return a GraphModule that shares a module's weights. Graphs and programs come back as is.
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any
 from unittest import mock
@@ -44,13 +44,12 @@ def export_module(
         model = caller_of(model)
     examples, calls = _without_repeats(examples), FusedCalls()
     warm_up(model, examples)
-    attempt = functools.partial(_export_for_all_sizes, model, calls, examples, dynamic_shapes)
     # With gradients off, export would not see where the model turns them off.
     with keeping_generators((model, examples)):
         with torch.inference_mode(False), torch.enable_grad():
-            program, questions = _export(attempt, model)
+            program, questions = _export(model, calls, examples, dynamic_shapes)
         if any(each.getter(*each.args) != each.value for each in questions.settings):
-            program, questions = _export(attempt, model)
+            program, questions = _export(model, calls, examples, dynamic_shapes)
 
     _rename_weights(program)
     unlifted = program.module(check_guards=False)
@@ -73,10 +72,10 @@ def export_module(
     return module
 
 
-def _export(attempt: Callable[[], _Exported], model: nn.Module) -> _Exported:
+def _export(model: nn.Module, calls: FusedCalls, examples: Any, shapes: Any) -> _Exported:
     try:
         with settings.unobserved():
-            return attempt()
+            return _export_for_all_sizes(model, calls, examples, shapes)
     except FastfxError:
         raise
     except Exception as error:

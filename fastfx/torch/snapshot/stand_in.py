@@ -6,8 +6,8 @@ import copy
 import copyreg
 import operator
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -31,28 +31,31 @@ def stand_in(model: nn.Module, tensors: dict[int, Any] | None = None) -> Iterato
         yield duplicate
         return
     held = [each if isinstance(each, _CONTAINERS) else vars(each) for each in originals]
-    saved = [(container, _contents(container)) for container in held]
-    try:
+    with _restoring(held, only_if=lambda _: True):
         yield model
-    finally:
-        for container, contents in saved:
-            if _has_changed(container, contents):
-                _refill(container, contents)
+
+
+def leaving_no_fake_tensors(model: nn.Module) -> AbstractContextManager[None]:
+    """Restore each container that is left with a fake tensor, such as a hook's global list."""
+    plain = (*_CONTAINERS, OrderedDict, defaultdict)
+    return _restoring(
+        [each for each in reachable(model) if type(each) in plain],
+        only_if=lambda contents: any(isinstance(x, FakeTensor) for x in tensors_in(contents)),
+    )
 
 
 @contextmanager
-def leaving_no_fake_tensors(model: nn.Module) -> Iterator[None]:
-    """Restore each container that is left with a fake tensor, such as a hook's global list."""
-    plain = (*_CONTAINERS, OrderedDict, defaultdict)
-    saved = [(each, _contents(each)) for each in reachable(model) if type(each) in plain]
+def _restoring(containers: list[Any], only_if: Callable[[list[Any]], bool]) -> Iterator[None]:
+    """Restore the containers that the block changes, if their new contents pass a test."""
+    saved = [(container, _contents(container)) for container in containers]
     try:
         yield
     finally:
-        for container, contents in saved:
-            if _has_changed(container, contents) and any(
-                isinstance(each, FakeTensor) for each in tensors_in(_contents(container))
-            ):
-                _refill(container, contents)
+        for container, before in saved:
+            now = _contents(container)
+            is_same = len(now) == len(before) and all(map(operator.is_, now, before))
+            if not is_same and only_if(now):
+                _refill(container, before)
 
 
 def _copy(model: nn.Module, tensors: dict[int, Any]) -> tuple[nn.Module, list[Any]]:
@@ -90,11 +93,6 @@ def _contents(container: Any) -> list[Any]:
     if isinstance(container, dict):
         return [each for pair in container.items() for each in pair]
     return list(container)
-
-
-def _has_changed(container: Any, contents: list[Any]) -> bool:
-    now = _contents(container)
-    return len(now) != len(contents) or not all(map(operator.is_, now, contents))
 
 
 def _refill(container: Any, contents: list[Any]) -> None:
